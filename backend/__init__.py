@@ -1,0 +1,6 @@
+"""Exports PyTorch models to .pte files for Vulkan."""
+
+from vkdelegate.backend.exporter import export
+from vkdelegate.serialization.errors import ExportError, VkDelegateError
+
+__all__ = ["ExportError", "VkDelegateError", "export"]

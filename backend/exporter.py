@@ -1,0 +1,63 @@
+"""From a model to a .pte in one call."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from torch.export import ExportedProgram
+
+from vkdelegate.backend.partitioning import VulkanPartitioner
+from vkdelegate.serialization.errors import ExportError, VkDelegateError
+from vkdelegate.serialization.files import atomic_write
+from vkdelegate.serialization.graph import Precision
+
+
+def export(
+    model: torch.nn.Module,
+    example_args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    *,
+    precision: Precision = "fp32",
+    dynamic_shapes: Any = None,
+) -> None:
+    """Trace `model` on `example_args`, and write it to `path`.
+
+    `dynamic_shapes` is that of `torch.export.export`; each dynamic dimension needs an upper bound.
+    """
+    partitioner = VulkanPartitioner(precision=precision)
+    check_destination(Path(path))
+    write_program(capture(model, example_args, None, dynamic_shapes), Path(path), partitioner)
+
+
+def check_destination(path: Path) -> None:
+    """Fail before the export's minutes are spent."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ExportError(f"cannot write {path}: name a file in a folder that exists")
+
+
+def capture(model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
+    try:
+        with torch.no_grad():
+            arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+            return torch.export.export(model, arguments, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise ExportError(f"torch.export could not trace the model: {error}") from error
+
+
+def write_program(exported: ExportedProgram, path: Path, partitioner: VulkanPartitioner) -> None:
+    try:
+        # The edge dialect's checks refuse dtypes and operators that the CPU kernels lack but the GPU has.
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], compile_config=config)
+        program = edge.to_executorch(ExecutorchBackendConfig())
+    except VkDelegateError:
+        raise
+    except Exception as error:
+        raise ExportError(f"ExecuTorch could not lower the model: {error}") from error
+    try:
+        with atomic_write(path) as file:
+            program.write_to_file(file)
+    except OSError as error:
+        raise ExportError(f"cannot write {path}: {error.strerror}") from error

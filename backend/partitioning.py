@@ -1,0 +1,117 @@
+"""Chooses the nodes to delegate, by asking the compiler, and groups them into partitions."""
+
+import logging
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
+from torch import fx
+from torch.export import ExportedProgram
+
+from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
+from vkdelegate.compiler.lowering import lower_node
+from vkdelegate.serialization.errors import InputError, UnsupportedError
+from vkdelegate.serialization.graph import Precision
+
+_log = logging.getLogger("vkdelegate")
+
+# Decomposed, these would be slower or would overflow in half.
+_KEPT_WHOLE = (
+    torch.ops.aten.linear.default,
+    torch.ops.aten.scaled_dot_product_attention.default,
+    torch.ops.aten.rms_norm.default,
+)
+
+
+@dataclass(frozen=True)
+class CpuNode:
+    """A node that was not delegated."""
+
+    name: str
+    op: str
+    module_path: str
+    reason: str
+
+
+class VulkanPartitioner(Partitioner):
+    """Delegates every node that vkdelegate can run.
+
+    `precision="fp32"` never computes in less. `"fp16"` stores weights and activations in half, and sums in single.
+    """
+
+    def __init__(self, *, precision: Precision = "fp32") -> None:
+        super().__init__()
+        if precision not in get_args(Precision):
+            raise InputError(f"precision must be 'fp32' or 'fp16', but is {precision!r}")
+        self._delegation = DelegationSpec(VkDelegate.__name__, [CompileSpec("precision", precision.encode())])
+        self._cpu_nodes: list[CpuNode] = []
+
+    @property
+    def cpu_nodes(self) -> tuple[CpuNode, ...]:
+        """Every node that this partitioner has left on the CPU, with the reason."""
+        return tuple(self._cpu_nodes)
+
+    def ops_to_not_decompose(
+        self, ep: ExportedProgram
+    ) -> tuple[list[torch._ops.OpOverload], Callable[[fx.Node], bool] | None]:
+        candidates = [node for node in ep.graph.nodes if aten_overload(node) in _KEPT_WHOLE]
+        kept = [op for op in _KEPT_WHOLE if any(aten_overload(node) == op for node in candidates)]
+        # A filter costs ExecuTorch another trace of the model, so it is given only when it would refuse a node.
+        return kept, (lambda node: not _refusal(node)) if any(map(_refusal, candidates)) else None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        calls = [node for node in exported_program.graph.nodes if node.op == "call_function"]
+        refusals = {node: reason for node in calls if (reason := _refusal(node))}
+        tags = _group(exported_program.graph, refusals)
+        for node, tag in tags.items():
+            node.meta["delegation_tag"] = tag
+        tag_constant_data(exported_program)
+        self._report(refusals)
+        return PartitionResult(exported_program, dict.fromkeys(tags.values(), self._delegation))
+
+    def _report(self, refusals: Mapping[fx.Node, str]) -> None:
+        left = [
+            CpuNode(node.name, operator_name(node), module_path(node), reason)
+            for node, reason in refusals.items()
+            if node.target is not operator.getitem and operator_name(node) != "executorch_call_delegate"
+        ]
+        self._cpu_nodes += left
+        for node in left:
+            place = f" in {node.module_path}" if node.module_path else ""
+            _log.warning("%s (%s%s) stays on the CPU: %s", node.name, node.op, place, node.reason)
+
+
+def _refusal(node: fx.Node) -> str | None:
+    """Why `node` cannot be delegated, or None if it can."""
+    source = node.args[0] if node.target is operator.getitem else None
+    if isinstance(source, fx.Node):
+        return _refusal(source)
+    try:
+        if is_size(node):
+            Translator().value(node)
+        else:
+            lower_node(Translator().node(node))
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
+    """Tag each delegated node by how often a path to it has left the GPU. That gives few partitions and no cycle."""
+    departures: Counter[fx.Node] = Counter()
+    tags = {}
+    for node in graph.nodes:
+        is_delegated = node.op == "call_function" and node not in refusals
+        departures[node] = max(
+            (departures[source] + (source in tags and not is_delegated) for source in node.all_input_nodes), default=0
+        )
+        if is_delegated:
+            tags[node] = f"vkdelegate{departures[node]}"
+    return tags

@@ -1,0 +1,101 @@
+"""Translates FX nodes into the graph's values and nodes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from vkdelegate.backend.sizes import Sizes
+from vkdelegate.serialization.dtypes import DTYPES
+from vkdelegate.serialization.errors import UnsupportedError
+from vkdelegate.serialization.graph import Argument, Node, Value
+
+
+def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
+    """The operator that `node` calls, without the edge dialect's wrapper."""
+    target = node.target
+    overload = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", None)
+    return overload if isinstance(overload, torch._ops.OpOverload) else None
+
+
+def operator_name(node: fx.Node) -> str:
+    return str(aten_overload(node) or getattr(node.target, "__name__", node.target))
+
+
+def module_path(node: fx.Node) -> str:
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    return str(stack[-1][0]) if stack else ""
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether `node` computes an integer from sizes. Its users get the expression, so it needs no kernel."""
+    return isinstance(node.meta.get("val"), torch.SymInt) or type(node.meta.get("val")) is int
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise UnsupportedError(f"{name} is not a supported dtype")
+    return name
+
+
+class Translator:
+    def __init__(self) -> None:
+        self.sizes = Sizes()
+        self.values: dict[fx.Node, Value] = {}
+        self._results: dict[fx.Node, tuple[Value, ...]] = {}
+
+    def value(self, node: fx.Node) -> Value:
+        if node not in self.values:
+            source = node.args[0] if node.target is operator.getitem else None
+            if isinstance(source, fx.Node) and source in self._results:
+                self.values[node] = self._results[source][node.args[1]]  # type: ignore[index,assignment]
+            else:
+                self.values[node] = self._describe(node.name, node.meta.get("val"))
+        return self.values[node]
+
+    def node(self, node: fx.Node) -> Node:
+        overload = aten_overload(node)
+        if overload is None:
+            raise UnsupportedError("it is not a tensor operator")
+        arguments = {}
+        for position, declared in enumerate(overload._schema.arguments):
+            given = node.args[position] if position < len(node.args) else node.kwargs.get(declared.name)
+            is_omitted = position >= len(node.args) and declared.name not in node.kwargs
+            arguments[declared.name] = self._argument(declared.default_value if is_omitted else given)
+        example = node.meta.get("val")
+        if isinstance(example, list | tuple):
+            results = tuple(self._describe(f"{node.name}.{number}", item) for number, item in enumerate(example))
+            self._results[node] = results
+        else:
+            results = (self.value(node),)
+        return Node(str(overload), arguments, results, module_path(node))
+
+    def _describe(self, name: str, example: Any) -> Value:
+        if isinstance(example, torch.Tensor):
+            if example.layout != torch.strided:
+                raise UnsupportedError("sparse tensors are not supported")
+            return Value(name, dtype_name(example.dtype), tuple(map(self.sizes.translate, example.shape)))
+        if isinstance(example, torch.SymInt | int):
+            return Value(name, "int64", (), equals=self.sizes.translate(example))
+        raise UnsupportedError(f"it handles a {type(example).__name__}, which is neither a tensor nor a size")
+
+    def _argument(self, given: Any) -> Argument:
+        match given:
+            case fx.Node():
+                example = given.meta.get("val")
+                if isinstance(example, torch.SymInt | int | float):
+                    return self._argument(example)
+                return self.value(given)
+            case torch.SymInt():
+                return self.sizes.translate(given)
+            case None | bool() | int() | float() | str():
+                return given
+            case list() | tuple():
+                return tuple(map(self._argument, given))
+            case torch.dtype():
+                return dtype_name(given)
+            case torch.device() | torch.layout() | torch.memory_format():
+                return None
+        raise UnsupportedError(f"it has an argument of type {type(given).__name__}")

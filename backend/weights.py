@@ -1,0 +1,26 @@
+"""Stores a partition's weights in the .pte's named data, once each."""
+
+import hashlib
+
+import torch
+from executorch.exir._serialize._named_data_store import NamedDataStore
+
+from vkdelegate.backend.translator import dtype_name
+from vkdelegate.serialization.dtypes import HALF_MAX
+from vkdelegate.serialization.graph import Precision, WeightData
+
+_ALIGNMENT = 16
+
+
+def store_weight(store: NamedDataStore, tensor: torch.Tensor, precision: Precision) -> WeightData:
+    tensor = tensor.detach().cpu()
+    exceeds_half = False
+    if precision == "fp16" and tensor.dtype == torch.float32 and tensor.numel():
+        exceeds_half = bool(tensor.nan_to_num(0.0, 0.0, 0.0).abs().max() > HALF_MAX)
+        # Vectors (biases, statistics, frequencies) are tiny, and sensitive to rounding.
+        if sum(size > 1 for size in tensor.shape) > 1 and not exceeds_half:
+            tensor = tensor.half()
+    data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+    key = hashlib.sha256(data).hexdigest()
+    store.add_named_data(key, data, _ALIGNMENT)
+    return WeightData(key, dtype_name(tensor.dtype), exceeds_half)

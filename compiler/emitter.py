@@ -1,0 +1,205 @@
+"""Writes scalar expressions as the body of one GLSL function."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from vkdelegate.compiler.bindings import Bindings
+from vkdelegate.compiler.ir import Tensor
+from vkdelegate.compiler.layout import varies_by_lane, vector_access, without_lane
+from vkdelegate.compiler.scalar import (
+    RESULT_AXIS,
+    Clamped,
+    Const,
+    Index,
+    IndexValue,
+    Load,
+    Lookup,
+    Mask,
+    Op,
+    Result,
+    Scalar,
+    Select,
+    simplify_mask,
+)
+from vkdelegate.serialization.dtypes import INTEGERS, ITEMSIZE
+from vkdelegate.serialization.symbolic import Atom, Dim, Minimum, Quotient, Symbol, lower
+from vkdelegate.shaders.dtypes import GLSL_TYPES, literal, pack_words
+from vkdelegate.shaders.operations import cast_spelling, spelling
+
+_WORD_TYPES = {1: "uint", 2: "uvec2", 4: "uvec4"}
+
+
+def spell(dim: Dim, name_atom: Callable[[Atom], str]) -> str:
+    return str(dim) if isinstance(dim, int) else dim.spell(name_atom)
+
+
+def spell_atom(atom: Atom, bindings: Bindings, name_atom: Callable[[Atom], str]) -> str:
+    if isinstance(atom, Symbol):
+        return bindings.size(atom)
+    assert isinstance(atom, Quotient | Minimum)
+    function = "min" if isinstance(atom, Minimum) else "udiv" if lower(atom.left) >= 0 else "floor_div"
+    return f"{function}({spell(atom.left, name_atom)}, {spell(atom.right, name_atom)})"
+
+
+class FunctionBody:
+    """Handles `width` neighbouring elements: vector loads first, then a loop over `lane`, then vector stores.
+
+    Whatever does not vary with the lane is computed once, before the loop.
+    """
+
+    def __init__(self, bindings: Bindings, width: int) -> None:
+        self._bindings = bindings
+        self._width = width
+        self._lane = Index("lane", width)
+        self._before: list[str] = []
+        self._loop: list[str] = []
+        self._after: list[str] = []
+        self._names: dict[Scalar | Atom, str] = {}
+        self._count = 0
+
+    def lines(self) -> list[str]:
+        loop = [f"[[unroll]] for (int lane = 0; lane < {self._width}; lane++) {{", *(f"  {x}" for x in self._loop), "}"]
+        return [*self._before, *(loop if self._loop else []), *self._after]
+
+    def assign(self, array: str, value: Scalar) -> None:
+        self._loop.append(f"{array}[lane] = {self._value(value)};")
+
+    def return_words(self, value: Scalar, dtype: str) -> None:
+        """Return the lanes as the four words of a 16-byte vector of `dtype`."""
+        self._after.append(f"return uvec4({', '.join(self._packed(value, dtype))});")
+
+    def return_stored_vector(self, load: Load, dtype: str) -> bool:
+        """Return 16 bytes as they are stored, if `load` reads exactly those."""
+        storage = self._bindings.storage(load.tensor)
+        access = vector_access(storage.address(load.index), load.mask, self._lane)
+        if access is None or storage.dtype != dtype:
+            return False
+        vector = f"{self._bindings.array(load.tensor, 'uvec4')}[{self._index(access[0])}]"
+        self._after.append(f"return {self._guarded(access[1], vector, 'uvec4(0)')};")
+        return True
+
+    def store(self, tensor: Tensor, index: Sequence[Dim], value: Scalar, mask: Mask) -> None:
+        storage = self._bindings.storage(tensor)
+        address, size = storage.address(index), ITEMSIZE[storage.dtype]
+        access = vector_access(address, mask, self._lane) if self._width * size >= 4 else None
+        if access is None:
+            bits = GLSL_TYPES[storage.dtype].encode.format(self._value(value))
+            self._loop.append(self._if(mask, self._bindings.store_element(tensor, self._index(address), bits)))
+            return
+        words = self._packed(value, storage.dtype)
+        kind, per_piece = _WORD_TYPES[min(len(words), 4)], min(len(words), 4)
+        for piece in range(len(words) // per_piece):
+            place = self._index(access[0] * (len(words) // per_piece) + piece)
+            packed = ", ".join(words[piece * per_piece : (piece + 1) * per_piece])
+            self._after.append(
+                self._if(access[1], f"{self._bindings.array(tensor, kind)}[{place}] = {kind}({packed});")
+            )
+
+    def _packed(self, value: Scalar, dtype: str) -> list[str]:
+        array = self._fresh("lanes")
+        self._before.append(f"{self._bindings.compute_type(dtype)} {array}[{self._width}];")
+        self.assign(array, value)
+        return pack_words(dtype, [f"{array}[{lane}]" for lane in range(self._width)])
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def _define(self, kind: str, text: str, varies: bool) -> str:
+        name = self._fresh("v")
+        (self._loop if varies else self._before).append(f"const {kind} {name} = {text};")
+        return name
+
+    def _index(self, dim: Dim) -> str:
+        return spell(dim, self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Index):
+            return atom.name
+        if isinstance(atom, Lookup):
+            return self._value(atom.source)
+        if atom not in self._names:
+            text = spell_atom(atom, self._bindings, self._atom)
+            varies = varies_by_lane(atom.expr, self._lane)
+            self._names[atom] = self._define("int", text, varies)
+        return self._names[atom]
+
+    def _condition(self, conditions: Iterable[Dim]) -> str:
+        mask = simplify_mask(conditions)
+        if mask is None:
+            return "false"
+        return " && ".join(f"{self._index(condition)} >= 0" for condition in without_lane(mask, self._lane) or mask)
+
+    def _guarded(self, conditions: Iterable[Dim], text: str, otherwise: str) -> str:
+        condition = self._condition(conditions)
+        return f"{condition} ? {text} : {otherwise}" if condition else text
+
+    def _if(self, conditions: Iterable[Dim], statement: str) -> str:
+        condition = self._condition(conditions)
+        return f"if ({condition}) {statement}" if condition else statement
+
+    def _varies(self, node: Scalar) -> bool:
+        return self._lane in node.indices or RESULT_AXIS in node.indices
+
+    def _value(self, node: Scalar) -> str:
+        kind = self._bindings.compute_type(node.dtype)
+        if isinstance(node, Const):
+            return literal(node.value, node.dtype)
+        if isinstance(node, Result):
+            return "result[lane]"
+        if node not in self._names:
+            self._names[node] = self._define(kind, self._expression(node), self._varies(node))
+        return self._names[node]
+
+    def _expression(self, node: Scalar) -> str:
+        match node:
+            case IndexValue():
+                return self._index(node.value)
+            case Select():
+                return self._guarded(node.mask, self._value(node.inside), self._value(node.outside))
+            case Load():
+                return self._load(node)
+            case Clamped():
+                return self._clamp(node)
+            case Op(dtype, "cast", (operand,)):
+                return cast_spelling(operand.dtype, dtype).format(self._value(operand))
+            case Op(_, "after", arguments):
+                return [self._value(argument) for argument in arguments][-1]
+            case Op(dtype, name, arguments):
+                text = str(spelling(name, arguments[-1].dtype)).format(*map(self._value, arguments))
+                return GLSL_TYPES[dtype].narrow.format(text) if dtype in INTEGERS else text
+        raise AssertionError(node)
+
+    def _clamp(self, node: Clamped) -> str:
+        value, kind = self._value(node.value), GLSL_TYPES[node.value.dtype].compute
+        is_inside = f"{value} >= 0 && {value} < {kind}({self._index(node.size)})"
+        if node.faults:
+            statement = self._if(node.mask, f"if (!({is_inside})) {self._bindings.fault()} = 1u;")
+            (self._loop if self._varies(node) else self._before).append(statement)
+        return f"{is_inside} ? int({value}) : {value} < 0 ? 0 : {self._index(node.size - 1)}"
+
+    def _load(self, load: Load) -> str:
+        storage = self._bindings.storage(load.tensor)
+        address, size = storage.address(load.index), ITEMSIZE[storage.dtype]
+        per_word = max(4 // size, 1)
+        access = vector_access(address, load.mask, self._lane) if self._width * size >= 4 else None
+        if access is None:
+            kind = "uvec2" if size == 8 else "uint"
+            place = self._define("int", self._index(address), self._varies(load))
+            element = (
+                f"{self._bindings.array(load.tensor, kind)}[{place if size >= 4 else f'udiv({place}, {per_word})'}]"
+            )
+            word = f"({self._guarded(load.mask, element, f'{kind}(0)')})"
+            return GLSL_TYPES[storage.dtype].decode.format(word=word, part=f"umod({place}, {per_word})")
+
+        count = self._width * size // 4
+        per_piece = min(count, 4)
+        kind, words = _WORD_TYPES[per_piece], []
+        for piece in range(count // per_piece):
+            place = self._index(access[0] * (count // per_piece) + piece)
+            text = self._guarded(access[1], f"{self._bindings.array(load.tensor, kind)}[{place}]", f"{kind}(0)")
+            name = self._define(kind, text, varies=False)
+            words += [f"{name}.{component}" for component in "xyzw"[:per_piece]]
+        array = self._fresh("words")
+        self._before.append(f"const uint {array}[{count}] = uint[]({', '.join(words)});")
+        word = f"uvec2({array}[2 * lane], {array}[2 * lane + 1])" if size == 8 else f"{array}[lane / {per_word}]"
+        return GLSL_TYPES[storage.dtype].decode.format(word=word, part=f"(lane % {per_word})")

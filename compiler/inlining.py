@@ -1,0 +1,130 @@
+"""Decides which tensors reach memory, and folds all the others into their readers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vkdelegate.compiler.ir import ROW_ALIGNMENT, Field, Output, Pointwise, Reduce, Rows, Source, Tensor, tensors_read
+from vkdelegate.compiler.layout import Storage, is_vector_view, natural_order
+from vkdelegate.compiler.precision import HalfPolicy
+from vkdelegate.compiler.scalar import Const, Load, Scalar, Select, loads, rewrite, walk
+from vkdelegate.serialization.graph import Precision
+from vkdelegate.serialization.symbolic import atoms, product, upper
+
+_MAX_INLINED_NODES = 96
+_MAX_REPEATED_NODES = 24
+_MAX_VIEW_ATOMS = 48
+# A stored pointwise needs one binding for itself, and may need the sizes and the fault flag.
+RESERVED_BINDINGS = 3
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A tensor that is computed and stored, with fields that read only other stored tensors."""
+
+    tensor: Tensor
+    fields: tuple[Field, ...]
+    is_constant: bool
+    allows_half: bool
+
+
+def inline(
+    order: Sequence[Tensor], precision: Precision, max_bindings: int
+) -> tuple[list[Stage], dict[Tensor, Storage]]:
+    """`order` is topological."""
+    inliner = _Inliner(order, precision, max_bindings - RESERVED_BINDINGS)
+    for tensor in order:
+        inliner.visit(tensor)
+    return inliner.stages, inliner.storages
+
+
+def _is_view(body: Scalar) -> bool:
+    while isinstance(body, Select) and isinstance(body.outside, Const):
+        body = body.inside
+    return isinstance(body, Load) and not body.children
+
+
+class _Inliner:
+    def __init__(self, order: Sequence[Tensor], precision: Precision, max_inputs: int) -> None:
+        self.stages: list[Stage] = []
+        self.storages: dict[Tensor, Storage] = {}
+        self._inlined: dict[Tensor, Field] = {}
+        self._policy = HalfPolicy(precision)
+        self._max_inputs = max_inputs
+        self._constants: set[Tensor] = set()
+        for tensor in order:
+            if self._is_constant(tensor):
+                self._constants.add(tensor)
+        self._repeated = self._find_repeated(order)
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, Source):
+            return tensor.kind == "weight"
+        nodes = walk(*(item.body for item in tensor.fields))
+        dims = (*(size for item in tensor.fields for size in item.shape), *(dim for n in nodes for dim in n.dims))
+        is_static = not any(atom.is_size for dim in dims for atom in atoms(dim))
+        return is_static and not isinstance(tensor, Output) and self._constants.issuperset(tensor.inputs)
+
+    def _find_repeated(self, order: Sequence[Tensor]) -> set[Tensor]:
+        """Tensors whose elements would be computed more than once if they were inlined."""
+        repeated: set[Tensor] = set()
+        reads: Counter[Tensor] = Counter()
+        for reader in reversed(order):
+            if reads[reader] > 1:
+                repeated.add(reader)
+            passes_on = type(reader) is Pointwise and reader in repeated and _is_view(reader.fields[0].body)
+            for item in reader.fields:
+                for load in loads(item.body):
+                    reads[load.tensor] += 1
+                    is_broadcast = upper(product(item.shape)) > upper(load.tensor.numel)
+                    in_every_run = load.tensor in self._constants and reader not in self._constants
+                    if passes_on or is_broadcast or in_every_run:
+                        repeated.add(load.tensor)
+        return repeated
+
+    def visit(self, tensor: Tensor) -> None:
+        fields = self._close(tensor)
+        if isinstance(tensor, Pointwise) and self._should_inline(tensor, fields[0]):
+            self._inlined[tensor] = fields[0]
+        else:
+            self._store(tensor, fields)
+
+    def _close(self, tensor: Tensor) -> tuple[Field, ...]:
+        """The tensor's fields with inlined inputs written out, storing inputs until the bindings suffice."""
+
+        def expand(load: Load) -> Scalar:
+            source = self._inlined.get(load.tensor)
+            return source.at(load.index, load.mask) if source else load
+
+        while True:
+            fields = tuple(Field(item.shape, rewrite(item.body, on_load=expand)) for item in tensor.fields)
+            widths = {t: len(tensors_read([self._inlined[t]])) for t in tensor.inputs if t in self._inlined}
+            if len(tensors_read(fields)) <= self._max_inputs or max(widths.values(), default=0) <= 1:
+                return fields
+            widest = max(widths, key=widths.__getitem__)
+            self._store(widest, (self._inlined.pop(widest),))
+
+    def _should_inline(self, tensor: Pointwise, values: Field) -> bool:
+        if isinstance(tensor, Output):
+            return False
+        if isinstance(tensor, Rows):
+            return is_vector_view(values, ROW_ALIGNMENT, self.storages)
+        nodes = list(walk(values.body))
+        if sum(len(atoms(dim)) for node in nodes for dim in node.dims if not node.operands) > _MAX_VIEW_ATOMS * len(
+            nodes
+        ):
+            return False
+        if _is_view(values.body):
+            return True
+        if tensor in self._repeated:
+            return len(nodes) <= _MAX_REPEATED_NODES and not any(isinstance(node, Load) for node in nodes)
+        return len(nodes) <= _MAX_INLINED_NODES
+
+    def _store(self, tensor: Tensor, fields: tuple[Field, ...]) -> None:
+        order = tuple(range(tensor.rank))
+        if type(tensor) in (Pointwise, Reduce):
+            order = tuple(axis for axis in natural_order(fields[0], self.storages) if axis < tensor.rank)
+        self.storages[tensor] = Storage(tensor.shape, self._policy.stored_dtype(tensor, fields), order)
+        if not isinstance(tensor, Source) and tensor.numel != 0:
+            allows_half = self._policy.allows_half_operands(tensor, fields)
+            self.stages.append(Stage(tensor, fields, tensor in self._constants, allows_half))

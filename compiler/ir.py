@@ -1,0 +1,197 @@
+"""The primitives that every operator lowers to. A tensor is an immutable node of a DAG."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from vkdelegate.compiler.scalar import (
+    Index,
+    Interned,
+    Load,
+    Lookup,
+    Mask,
+    Op,
+    Scalar,
+    constant,
+    loads,
+    position,
+    rewrite,
+)
+from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, product
+
+ROW_ALIGNMENT = 8  # elements: 16 bytes of halves
+
+
+def axes(shape: Shape) -> tuple[Dim, ...]:
+    """The positions in which a field over `shape` is written."""
+    return tuple(position(f"i{axis}", size) for axis, size in enumerate(shape))
+
+
+def bind_axes(shape: Shape, index: Sequence[Dim]) -> dict[Atom, Dim]:
+    return {Index(f"i{axis}", size): at for axis, (size, at) in enumerate(zip(shape, index, strict=True))}
+
+
+def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    flat: Dim = 0
+    for at, size in zip(index, shape, strict=True):
+        flat = flat * size + at
+    return flat
+
+
+def unflatten(flat: Dim, shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    index: list[Dim] = []
+    for size in reversed(shape[1:]):
+        index.append(flat % size)
+        flat = flat // size
+    return (flat, *reversed(index)) if shape else ()
+
+
+@dataclass(frozen=True)
+class Field:
+    """A value for each position of `shape`, as an expression in `axes(shape)`."""
+
+    shape: Shape
+    body: Scalar
+
+    def at(self, index: Sequence[Dim], mask: Mask = ()) -> Scalar:
+        return rewrite(self.body, bind_axes(self.shape, index), mask)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(metaclass=Interned):
+    shape: Shape
+    dtype: str
+    fields: tuple[Field, ...]  # everything that it is computed from
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def numel(self) -> Dim:
+        return product(self.shape)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tensors_read(self.fields)
+
+    @property
+    def field(self) -> Field:
+        return Field(self.shape, self[axes(self.shape)])
+
+    def __getitem__(self, index: Sequence[Dim]) -> Scalar:
+        assert len(index) == self.rank, f"{len(index)} indices for {self}"
+        if self.numel == 0:
+            return constant(0, self.dtype)
+        return Load(self.dtype, self, tuple(0 if size == 1 else at for at, size in zip(index, self.shape)), ())
+
+    def checked(self, index: Sequence[Dim]) -> Scalar:
+        """Like indexing, but positions read from data are checked even if the element does not vary with them."""
+        lookups = sorted({atom for at in index for atom in atoms(at) if isinstance(atom, Lookup)}, key=repr)
+        return Op(self.dtype, "after", (*(lookup.source for lookup in lookups), self[index]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}<{self.dtype}{list(self.shape)}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source(Tensor):
+    kind: Literal["input", "weight", "state"]
+    value: Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pointwise(Tensor):
+    """Its one field, element by element. Views, padding, concatenation and gathers are all pointwise."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rows(Pointwise):
+    """A pointwise that a kernel reads in aligned vectors along the last axis. It is copied if it has to be."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Output(Pointwise):
+    """A pointwise that is stored densely, in its own dtype and buffer."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Tensor):
+    """Combines the field's trailing axes, those past `shape`."""
+
+    operation: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Tensor):
+    """Running combination along each row of [rows, length]."""
+
+    operation: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Norm(Tensor):
+    """Normalizes each row of [rows, length]."""
+
+    kind: Literal["layer_norm", "rms_norm", "softmax", "log_softmax"]
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Tensor):
+    """[batch, m, k] and [batch, n, k] give [batch, m, n]. A convolution is a matmul of a window view."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Depthwise(Tensor):
+    """A padded [image, y, x, channel] and weights [y, x, channel] give [image, y, x, channel]."""
+
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Tensor):
+    """Queries, keys, values and perhaps a bias, all [batch, head, ...], give [batch, query, head, size]."""
+
+    scale: float
+    is_causal: bool
+
+
+def field(shape: Iterable[Dim], element: Callable[[tuple[Dim, ...]], Scalar]) -> Field:
+    shape = tuple(shape)
+    return Field(shape, element(axes(shape)))
+
+
+def pointwise(shape: Iterable[Dim], element: Callable[[tuple[Dim, ...]], Scalar]) -> Tensor:
+    """The tensor whose element at each index is `element(index)`."""
+    values = field(shape, element)
+    body = values.body
+    if isinstance(body, Load) and body.tensor.shape == values.shape and body is body.tensor.field.body:
+        return body.tensor
+    return Pointwise(values.shape, body.dtype, (values,))
+
+
+def tensors_read(fields: Iterable[Field]) -> tuple[Tensor, ...]:
+    return tuple(dict.fromkeys(load.tensor for load in loads(*(item.body for item in fields))))
+
+
+def topological_order(roots: Iterable[Tensor], skip: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:
+    order: list[Tensor] = []
+    seen: set[Tensor] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        tensor, is_ready = stack.pop()
+        if is_ready:
+            order.append(tensor)
+        elif tensor not in seen and not skip(tensor):
+            seen.add(tensor)
+            stack.append((tensor, True))
+            stack.extend((source, False) for source in reversed(tensor.inputs))
+    return order

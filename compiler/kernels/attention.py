@@ -1,0 +1,103 @@
+"""Flash attention, on matrix units or on plain multiply-adds."""
+
+import math
+from dataclasses import dataclass
+
+from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.ir import Attention
+from vkdelegate.compiler.kernels.family import Job, Launch
+from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
+from vkdelegate.shaders.dtypes import literal
+from vkdelegate.shaders.variants import Variant, supported_variants
+
+MAX_HEAD_SIZE = 128  # the smallest tile of this size fits the shared memory of every device
+MAX_KEYS = 32768
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """Shared memory is counted in 16-byte vectors."""
+
+    threads: int
+    vector_elements: int
+    key_vectors: int
+    value_vectors: int
+    tile_vectors: int
+    other_vectors: int
+
+
+def _round_up(value: Dim, multiple: int) -> int:
+    return -(-upper(value) // multiple) * multiple
+
+
+def _tiling(job: Job, variant: Variant) -> _Tiling | None:
+    target, rows, columns = job.target, variant["rows"], variant["columns"]
+    key_size, value_size = (values.shape[3] for values in job.kernel.root.fields[1:3])
+    if variant.template == "attention_cooperative":
+        block = target.matrix_shape[0]
+        if (
+            len(set(target.matrix_shape)) > 1
+            or target.subgroup_size % block
+            or columns % (8 * target.subgroup_size // block)
+        ):
+            return None
+        keys, values = _round_up(key_size, block) // 8, _round_up(value_size, block) // 8
+        tile = max(rows * (keys + 1), columns * (keys + values + 2))
+        other = rows * (columns // 4 + columns // 8 + 2) + rows // 4
+        tiles = _Tiling(rows // block * target.subgroup_size, 8, keys, values, tile, other)
+    else:
+        threads = rows // 4 * variant["lanes"]
+        if "subgroups" in variant.features and threads % target.subgroup_size:
+            return None
+        keys, values = upper(key_size) // 4, _round_up(value_size, 4 * variant["lanes"]) // 4
+        tile = rows * (keys + 1) + columns * (max(keys, values) + 1)
+        exchange = 2 * threads if variant["lanes"] > job.shuffle_span(variant) else 0
+        tiles = _Tiling(threads, 4, keys, values, tile, columns * (rows // 4 + 1) + exchange)
+    shared_bytes = (tiles.tile_vectors + tiles.other_vectors) * 16
+    return tiles if tiles.threads <= target.max_invocations and shared_bytes <= target.max_shared_bytes else None
+
+
+def _groups(job: Job, variant: Variant) -> Dim:
+    batch, queries, heads, _ = job.kernel.root.tensor.shape
+    return batch * heads * ceil_div(queries, variant["rows"])
+
+
+def candidates(job: Job) -> list[Variant]:
+    templates = ("attention_cooperative", "attention_shared") if job.kernel.root.allows_half else ("attention_shared",)
+
+    def rank(variant: Variant) -> tuple[int, bool, int, float]:
+        # Tall tiles read the keys fewer times, as long as there are enough of them for the device.
+        fill = upper(_groups(job, variant)) / job.target.compute_units
+        cost = (1 if fill >= 0.5 else -math.log(fill) + 1) - variant["rows"] / 1024
+        return templates.index(variant.template), "subgroups" not in variant.features, -variant["columns"], cost
+
+    variants = [variant for template in templates for variant in supported_variants(template, job.target)]
+    return sorted((variant for variant in variants if _tiling(job, variant)), key=rank)
+
+
+def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
+    root, (query, key, value, *bias) = job.kernel.root.tensor, job.kernel.root.fields
+    tiles = _tiling(job, variant)
+    assert tiles and isinstance(root, Attention)
+    is_cooperative = variant.template == "attention_cooperative"
+    for name, values in (("query", query), ("key", key), ("value", value)):
+        hooks.load_vector(f"load_{name}", values, "float16" if is_cooperative else "float32")
+    if bias:
+        hooks.load("load_bias", bias[0], 8 if is_cooperative else 1)
+    hooks.store(tiles.vector_elements)
+    constants: dict[str, Dim | str] = {
+        "QUERIES": root.shape[1],
+        "HEADS": root.shape[2],
+        "VALUE_SIZE": root.shape[3],
+        "KEYS": key.shape[2],
+        "KEY_VECTORS": tiles.key_vectors,
+        "VALUE_VECTORS": tiles.value_vectors,
+        "REAL_KEY_VECTORS": key.shape[3] // tiles.vector_elements,
+        "REAL_VALUE_VECTORS": value.shape[3] // tiles.vector_elements,
+        "TILE_VECTORS": tiles.tile_vectors,
+        "SCALE": literal(root.scale, "float32"),
+    }
+    options = {"is_causal": root.is_causal, "has_bias": bool(bias), "shuffle_span": job.shuffle_span(variant)}
+    if is_cooperative:
+        constants["BLOCK"] = job.target.matrix_shape[0]
+    return Launch(_groups(job, variant), tiles.threads, 4 * upper(root.numel * key.shape[2]), constants, options)

@@ -1,0 +1,95 @@
+"""Tiled matmul and implicit-GEMM convolution, on matrix units or on plain multiply-adds."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.kernels.family import Job, Launch
+from vkdelegate.serialization.symbolic import ceil_div, upper
+from vkdelegate.serialization.target import Target
+from vkdelegate.shaders.variants import Variant, supported_variants
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What follows from a variant on a target. Shared memory is counted in 16-byte vectors."""
+
+    is_cooperative: bool
+    block: tuple[int, ...]
+    threads: int
+    step_vectors: int
+    stages: int
+    passes: int
+    shared_vectors: int
+
+
+@lru_cache(maxsize=1024)
+def tiling(variant: Variant, target: Target) -> Tiling | None:
+    """None if the variant does not fit the target."""
+    is_cooperative = variant.template == "matmul_cooperative"
+    tile_m, tile_n, tile_k, slices = (variant[name] for name in ("tile_m", "tile_n", "tile_k", "slices"))
+    block = target.matrix_shape if is_cooperative else (4, 4, 4)
+    grid = (variant["grid_m"], variant["grid_n"], slices)
+    threads = math.prod(grid) * (target.subgroup_size if is_cooperative else 1)
+    step_vectors = tile_k // (8 if is_cooperative else 4)
+    if any(tile % (workers * size) for tile, workers, size in zip((tile_m, tile_n, tile_k), grid, block)):
+        return None
+    if threads > target.max_invocations or threads % step_vectors:
+        return None
+
+    rows, room = tile_m + tile_n, target.max_shared_bytes // 16
+    stage = rows * step_vectors + (rows if is_cooperative else rows // 4)
+    stages = 2 if 2 * stage <= room else 1
+    blocks_m = tile_m // (grid[0] * block[0])
+    for passes in (count for count in range(1, blocks_m + 1) if blocks_m % count == 0):
+        needed = max(stages * stage, slices * tile_m // passes * (tile_n // 4 + 1))
+        if needed <= room:
+            return Tiling(is_cooperative, block, threads, step_vectors, stages, passes, needed)
+    return None
+
+
+def estimated_time(variant: Variant, tiles: Tiling, sizes: tuple[int, ...], units: int) -> float:
+    batch, m, n, k = sizes
+    tile_m, tile_n, tile_k = variant["tile_m"], variant["tile_n"], variant["tile_k"]
+    waves = math.ceil(batch * math.ceil(m / tile_m) * math.ceil(n / tile_n) / units)
+    steps = math.ceil(k / tile_k)
+    return float(waves * steps * tile_k * (tile_m + tile_n) + steps * 4096)
+
+
+def candidates(job: Job) -> list[Variant]:
+    stage = job.kernel.root
+    sizes = tuple(map(upper, (*stage.tensor.shape, stage.fields[0].shape[2])))
+    templates = ("matmul_cooperative", "matmul_shared") if stage.allows_half else ("matmul_shared",)
+    ranks = {
+        variant: (preference, estimated_time(variant, tiles, sizes, job.target.compute_units))
+        for preference, template in enumerate(templates)
+        for variant in supported_variants(template, job.target)
+        if (tiles := tiling(variant, job.target))
+    }
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
+    a, b = job.kernel.root.fields
+    (batch, m, n), k = job.kernel.root.tensor.shape, a.shape[2]
+    tiles = tiling(variant, job.target)
+    assert tiles
+    operand_dtype = "float16" if tiles.is_cooperative else "float32"
+    hooks.load_vector("load_a", a, operand_dtype)
+    hooks.load_vector("load_b", b, operand_dtype)
+    width = max(job.vector_width(n), 4)
+    hooks.store(width)
+    constants = {
+        **dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K"), tiles.block)),
+        "M": m,
+        "N": n,
+        "K_VECTORS": k // (variant["tile_k"] // tiles.step_vectors),
+        "STEP_VECTORS": tiles.step_vectors,
+        "STAGES": tiles.stages,
+        "PASSES": tiles.passes,
+        "SHARED_VECTORS": tiles.shared_vectors,
+        "WIDTH": width,
+    }
+    groups = batch * ceil_div(m, variant["tile_m"]) * ceil_div(n, variant["tile_n"])
+    return Launch(groups, tiles.threads, 2 * upper(batch * m * n * k), constants)

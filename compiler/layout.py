@@ -1,0 +1,118 @@
+"""Where a stored tensor's elements lie, and whether an access to them can be a vector."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from vkdelegate.compiler.ir import Field, Tensor, axes, flatten, unflatten
+from vkdelegate.compiler.scalar import (
+    RESULT_AXIS,
+    Const,
+    Index,
+    Load,
+    Mask,
+    Scalar,
+    Select,
+    indices_of,
+    loads,
+    position,
+)
+from vkdelegate.serialization.dtypes import ITEMSIZE
+from vkdelegate.serialization.symbolic import Atom, Dim, Shape, ceil_div, exact_divide, product, replace, upper
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Dense, with the axes of `shape` nested in `order`, outermost first."""
+
+    shape: Shape
+    dtype: str
+    order: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        """Bytes at the symbols' upper bounds, in whole 16-byte vectors."""
+        return max(-(-upper(product(self.shape)) * ITEMSIZE[self.dtype] // 16), 1) * 16
+
+    def address(self, index: Sequence[Dim]) -> Dim:
+        return flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+
+
+Storages = Mapping[Tensor, Storage]
+
+
+def index_at(address: Dim, shape: Shape, order: Sequence[int]) -> tuple[Dim, ...]:
+    """The inverse of `Storage.address`."""
+    nested = dict(zip(order, unflatten(address, [shape[axis] for axis in order])))
+    return tuple(nested[axis] for axis in range(len(shape)))
+
+
+def natural_order(values: Field, storages: Storages) -> tuple[int, ...]:
+    """The axes by falling stride in the field's largest input, so that walking them reads it in sequence."""
+    rank = len(values.shape)
+    reads = loads(values.body)
+    if not reads:
+        return tuple(range(rank))
+    largest = max(reads, key=lambda load: (len(load.indices), upper(load.tensor.numel)))
+    address = storages[largest.tensor].address(largest.index)
+
+    def address_at(axis: int) -> int:
+        def value(atom: Atom) -> int | None:
+            if isinstance(atom, Index):
+                return int(atom.name == f"i{axis}")
+            return None if atom.operands else atom.high
+
+        return upper(replace(address, value))
+
+    origin = address_at(-1)
+    strides = {axis: abs(address_at(axis) - origin) for axis in range(rank) if values.shape[axis] != 1}
+    moving = [axis for axis, stride in strides.items() if stride]
+    ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    return tuple(next(ranked) if axis in moving else axis for axis in range(rank))
+
+
+def varies_by_lane(dim: Dim, lane: Index) -> bool:
+    return not indices_of(dim).isdisjoint((lane, RESULT_AXIS))
+
+
+def without_lane(mask: Mask, lane: Index) -> tuple[Dim, ...] | None:
+    """The same conditions written without `lane`, if they agree across a vector."""
+    conditions = tuple(c // lane.size if lane in indices_of(c) else c for c in mask)
+    return None if any(varies_by_lane(condition, lane) for condition in conditions) else conditions
+
+
+def vector_access(address: Dim, mask: Mask, lane: Index) -> tuple[Dim, tuple[Dim, ...]] | None:
+    """If the lanes together touch one aligned vector: its number, and the conditions for touching it."""
+    start = address - lane.expr
+    number = None if varies_by_lane(start, lane) else exact_divide(start, lane.size)
+    conditions = without_lane(mask, lane)
+    return None if number is None or conditions is None else (number, conditions)
+
+
+def plain_load(body: Scalar) -> Load | None:
+    """The load, if `body` only reads one tensor and is zero elsewhere."""
+    conditions: set[Dim] = set()
+    while isinstance(body, Select) and isinstance(body.outside, Const) and body.outside.value == 0:
+        conditions.update(body.mask)
+        body = body.inside
+    return body if isinstance(body, Load) and conditions <= set(body.mask) else None
+
+
+def vector_of(size: Dim, width: int) -> tuple[Dim, Index]:
+    """A position along an axis, written as a vector and a lane within it."""
+    lane = Index("lane", width)
+    return position("vector", ceil_div(size, width)) * width + (lane.expr if width > 1 else 0), lane
+
+
+def reads_vectors(body: Scalar, lane: Index, storages: Storages) -> bool:
+    """Whether the largest input that varies with `lane` is read in whole vectors."""
+    varying = [load for load in loads(body) if lane in load.indices]
+    if not varying:
+        return False
+    load = max(varying, key=lambda load: upper(load.tensor.numel))
+    return vector_access(storages[load.tensor].address(load.index), load.mask, lane) is not None
+
+
+def is_vector_view(values: Field, width: int, storages: Storages) -> bool:
+    last, lane = vector_of(values.shape[-1], width)
+    body = values.at((*axes(values.shape)[:-1], last))
+    return plain_load(body) is not None and reads_vectors(body, lane, storages)

@@ -1,0 +1,34 @@
+"""Tensors that depend on no other."""
+
+from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ops.common import compute_dtype, full
+from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.compiler.scalar import Number, cast
+from vkdelegate.serialization.dtypes import FLOATS
+from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import Expr, bounds
+
+
+@lowers("full", "full_like", "fill.Scalar")
+def filled(out: Value, _shape: object, value: Number | Expr, *_: object) -> Tensor:
+    return full(out.shape, value, out.dtype)
+
+
+@lowers("scalar_tensor")
+def scalar_tensor(out: Value, value: Number | Expr, *_: object) -> Tensor:
+    return full((), value, out.dtype)
+
+
+@lowers("empty.memory_format", "empty_strided", "dim_order_ops::_empty_dim_order")
+def empty(out: Value, *_: object) -> Tensor:
+    return full(out.shape, 0, out.dtype)
+
+
+@lowers("arange.start_step")
+def arange(out: Value, start: Number | Expr, _end: object, step: Number | Expr, *_: object) -> Tensor:
+    dtype = compute_dtype(out.dtype)
+    if dtype not in FLOATS and not isinstance(start, float) and not isinstance(step, float):
+        first, stride = start, step
+        if all(abs(bound) < 1 << 31 for end in (first, first + out.shape[0] * stride) for bound in bounds(end)):
+            return pointwise(out.shape, lambda at: cast(first + at[0] * stride, dtype))
+    return pointwise(out.shape, lambda at: cast(at[0], dtype) * cast(step, dtype) + cast(start, dtype))

@@ -1,0 +1,64 @@
+"""Matrix products."""
+
+from vkdelegate.compiler.ir import Matmul, Tensor
+from vkdelegate.compiler.ops.common import (
+    At,
+    aligned_rows,
+    compute_dtype,
+    elementwise,
+    full,
+    move_axis,
+    reduce_field,
+    reshape,
+)
+from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.compiler.scalar import Number, Scalar, cast
+from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import product, upper
+
+_MAX_TILED_DEPTH = 1 << 17  # keeps a tile's loop far from lavapipe's limit of 65,535 steps
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """[batch, m, k] times [batch, n, k], where both are views of aligned rows."""
+    (batch, m, k), n, dtype = a.shape, b.shape[1], compute_dtype(a.dtype)
+    if k == 0:
+        return full((batch, m, n), 0, dtype)
+    if dtype == "float32" and 1 not in (m, n) and upper(k) <= _MAX_TILED_DEPTH:
+        return Matmul((batch, m, n), dtype, (a.field, b.field))
+
+    def term(at: At, step: At) -> Scalar:
+        return cast(a[at[0], at[1], step[0]], dtype) * cast(b[at[0], at[2], step[0]], dtype)
+
+    return reduce_field("add", (batch, m, n), (k,), term)
+
+
+def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
+    """[..., k] times [n, k]."""
+    a, b = aligned_rows(x), aligned_rows(weight)
+    result = multiply(reshape(a, (1, product(x.shape[:-1]), a.shape[-1])), reshape(b, (1, *b.shape)))
+    return reshape(result, (*x.shape[:-1], weight.shape[0]))
+
+
+@lowers("linear")
+def linear(out: Value, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    matrix = weight if weight.rank == 2 else reshape(weight, (1, *weight.shape))
+    result = reshape(_times_transposed(x, matrix), out.shape)
+    return result if bias is None else elementwise(out.shape, result.dtype, lambda a, b: a + b, result, bias)
+
+
+@lowers("mm")
+def mm(out: Value, a: Tensor, b: Tensor) -> Tensor:
+    return _times_transposed(a, move_axis(b, 0, 1))
+
+
+@lowers("bmm")
+def bmm(out: Value, a: Tensor, b: Tensor) -> Tensor:
+    return multiply(aligned_rows(a), aligned_rows(move_axis(b, 1, 2)))
+
+
+@lowers("addmm")
+def addmm(out: Value, bias: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    result = mm(out, a, b)
+    # With beta of 0 PyTorch ignores the bias, even a NaN.
+    return elementwise(out.shape, result.dtype, lambda x, c: x * alpha + (c * beta if beta else 0), result, bias)

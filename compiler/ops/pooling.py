@@ -1,0 +1,84 @@
+"""Pooling of any rank, as reductions over windows."""
+
+from collections.abc import Sequence
+
+from vkdelegate.compiler.ir import Tensor, flatten, pointwise
+from vkdelegate.compiler.ops.common import At, compute_dtype, padded, per_axis, reduce_field
+from vkdelegate.compiler.ops.reductions import matches_extreme
+from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.compiler.scalar import Scalar, cast, identity, op, select, where, within
+from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import Dim, ceil_div, exact_divide, maximum, minimum, product, upper
+
+Sizes = Sequence[int]
+
+
+def _register(rank: int) -> None:
+    def corner(at: At, stride: Sizes, padding: Sizes) -> list[Dim]:
+        return [i * s - p for i, s, p in zip(at[-rank:], per_axis(stride, rank), per_axis(padding, rank))]
+
+    @lowers(f"max_pool{rank}d_with_indices")
+    def max_pool(
+        out: Value, x: Tensor, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, _ceil_mode: bool
+    ) -> list[Tensor]:
+        def place(at: At, tap: At) -> At:
+            starts = corner(at, stride or taps, padding)
+            return (*at[:-rank], *(start + t * d for start, t, d in zip(starts, tap, per_axis(dilation, rank))))
+
+        def candidate(at: At, tap: At) -> Scalar:
+            """The position if it holds the maximum. PyTorch takes the first of those, but the last NaN."""
+            source = place(at, tap)
+            number, nowhere = cast(flatten(source[-rank:], x.shape[-rank:]), "int32"), identity("min", "int32")
+            ranked = where(op("isnan", x[source]), -number, number)
+            inside = (c for i, size in zip(source, x.shape) for c in within(i, size))
+            return select(inside, where(matches_extreme(x[source], largest[at]), ranked, nowhere), nowhere)
+
+        window, lowest = per_axis(taps, rank), identity("max", x.dtype)
+        largest = reduce_field("max", out.shape, window, lambda at, tap: padded(x, place(at, tap), lowest))
+        first = reduce_field("min", out.shape, window, candidate)
+        return [largest, pointwise(out.shape, lambda at: op("abs", first[at]))]
+
+    @lowers(f"avg_pool{rank}d")
+    def average_pool(
+        out: Value,
+        x: Tensor,
+        taps: Sizes,
+        stride: Sizes,
+        padding: Sizes,
+        _ceil_mode: bool,
+        counts_padding: bool,
+        divisor: int | None = None,
+    ) -> Tensor:
+        window = per_axis(taps, rank)
+
+        def term(at: At, tap: At) -> Scalar:
+            place = (*at[:-rank], *(start + t for start, t in zip(corner(at, stride or taps, padding), tap)))
+            return cast(padded(x, place), compute_dtype(x.dtype))
+
+        def count(at: At) -> Dim:
+            margins = per_axis(padding if counts_padding else 0, rank)
+            extents = zip(corner(at, stride or taps, padding), window, x.shape[-rank:], margins)
+            return product(minimum(start + n, size + m) - maximum(start, -m) for start, n, size, m in extents)
+
+        sums = reduce_field("add", out.shape, window, term)
+        return pointwise(out.shape, lambda at: sums[at] / (divisor or count(at)))
+
+    @lowers(f"_adaptive_avg_pool{rank}d" if rank > 1 else "adaptive_avg_pool1d")
+    def adaptive_average_pool(out: Value, x: Tensor, *_: object) -> Tensor:
+        sizes = list(zip(x.shape[-rank:], out.shape[-rank:]))
+
+        def spans(at: At) -> list[tuple[Dim, Dim]]:
+            return [(i * old // new, ceil_div((i + 1) * old, new)) for i, (old, new) in zip(at[-rank:], sizes)]
+
+        def term(at: At, tap: At) -> Scalar:
+            place = [start + t for (start, _), t in zip(spans(at), tap)]
+            inside = (end - 1 - i for i, (_, end) in zip(place, spans(at)))
+            return select(inside, cast(x[(*at[:-rank], *place)], compute_dtype(x.dtype)), 0)
+
+        window = tuple(exact_divide(old, new) or upper(old // new) + 2 for old, new in sizes)
+        sums = reduce_field("add", out.shape, window, term)
+        return pointwise(out.shape, lambda at: sums[at] / product(end - start for start, end in spans(at)))
+
+
+for _rank in (1, 2, 3):
+    _register(_rank)

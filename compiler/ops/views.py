@@ -1,0 +1,169 @@
+"""Operators that only move elements. They become index expressions, and cost nothing once inlined."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from vkdelegate.compiler.ir import Tensor, pointwise, unflatten
+from vkdelegate.compiler.ops import common
+from vkdelegate.compiler.ops.common import At, padded, replaced
+from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.compiler.scalar import Number, Scalar, cast, select, within
+from vkdelegate.serialization.errors import UnsupportedError
+from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import Dim, lower, maximum, minimum, total, upper
+
+# A wider concatenation becomes a tree, whose branches can be stored if the device is short of bindings.
+_MAX_PIECES = 4
+
+
+def views(*names: str) -> tuple[str, ...]:
+    """ExecuTorch's edge dialect calls each view `<name>_copy`."""
+    return (*names, *("{}_copy{}{}".format(*name.partition(".")) for name in names))
+
+
+@lowers(*views("view", "alias", "detach", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"))
+@lowers("clone", "dim_order_ops::_clone_dim_order", "lift_fresh_copy")
+def reshape(out: Value, x: Tensor, *_: object) -> Tensor:
+    return common.reshape(x, out.shape)
+
+
+@lowers(*views("permute"))
+def permute(out: Value, x: Tensor, order: Sequence[int]) -> Tensor:
+    return common.permute(x, order)
+
+
+@lowers(*views("expand"))
+def expand(out: Value, x: Tensor, *_: object) -> Tensor:
+    return common.expand(x, out.shape)
+
+
+@lowers("repeat")
+def repeat(out: Value, x: Tensor, *_: object) -> Tensor:
+    return pointwise(out.shape, lambda at: x[[i % size for i, size in zip(at[len(at) - x.rank :], x.shape)]])
+
+
+@lowers("flip")
+def flip(out: Value, x: Tensor, dims: Sequence[int]) -> Tensor:
+    flipped = {dim % max(x.rank, 1) for dim in dims}
+    return pointwise(x.shape, lambda at: x[[x.shape[a] - 1 - i if a in flipped else i for a, i in enumerate(at)]])
+
+
+def _from_start(index: Dim, size: Dim) -> Dim:
+    if lower(index) < 0 <= upper(index):
+        return index + size * minimum(maximum(-index, 0), 1)
+    return index + size if upper(index) < 0 else index
+
+
+def _slice_start(start: Dim | None, size: Dim) -> Dim:
+    return minimum(maximum(_from_start(start or 0, size), 0), size)
+
+
+@lowers(*views("slice.Tensor"))
+def slice_(out: Value, x: Tensor, dim: int, start: Dim | None, _end: object, step: Dim) -> Tensor:
+    dim %= x.rank
+    first = _slice_start(start, x.shape[dim])
+    return pointwise(out.shape, lambda at: x[replaced(at, dim, first + at[dim] * step)])
+
+
+@lowers(*views("select.int"))
+def select_(out: Value, x: Tensor, dim: int, index: Dim) -> Tensor:
+    dim %= x.rank
+    return pointwise(out.shape, lambda at: x[(*at[:dim], _from_start(index, x.shape[dim]), *at[dim:])])
+
+
+@lowers(*views("split_with_sizes"))
+def split(out: Value, x: Tensor, sizes: Sequence[Dim], dim: int) -> list[Tensor]:
+    dim %= x.rank
+
+    def piece(start: Dim, size: Dim) -> Tensor:
+        return pointwise(replaced(x.shape, dim, size), lambda at: x[replaced(at, dim, start + at[dim])])
+
+    return list(map(piece, accumulate(sizes, initial=0), sizes))
+
+
+@lowers(*views("diagonal"))
+def diagonal(out: Value, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    def element(at: At) -> Scalar:
+        fixed = {dim1 % x.rank: at[-1] + max(-offset, 0), dim2 % x.rank: at[-1] + max(offset, 0)}
+        others = iter(at)
+        return x[[fixed[axis] if axis in fixed else next(others) for axis in range(x.rank)]]
+
+    return pointwise(out.shape, element)
+
+
+@lowers(*views("as_strided"))
+def as_strided(out: Value, x: Tensor, _size: object, strides: Sequence[Dim], offset: Dim | None) -> Tensor:
+    if upper(total((size - 1) * stride for size, stride in zip(out.shape, strides)) + (offset or 0) - x.numel) >= 0:
+        raise UnsupportedError("it reads storage outside its input")
+    return pointwise(
+        out.shape, lambda at: x[unflatten(total(i * stride for i, stride in zip(at, strides)) + (offset or 0), x.shape)]
+    )
+
+
+@lowers("slice_scatter")
+def slice_scatter(
+    out: Value, x: Tensor, source: Tensor, dim: int, start: Dim | None, _end: object, step: Dim
+) -> Tensor:
+    dim %= x.rank
+
+    def element(at: At) -> Scalar:
+        distance = at[dim] - _slice_start(start, x.shape[dim])
+        conditions = (*within(distance // step, source.shape[dim]), -(distance % step))
+        return select(conditions, cast(source[replaced(at, dim, distance // step)], x.dtype), x[at])
+
+    return pointwise(x.shape, element)
+
+
+@lowers("select_scatter")
+def select_scatter(out: Value, x: Tensor, source: Tensor, dim: int, index: Dim) -> Tensor:
+    dim %= x.rank
+    piece = common.reshape(source, replaced(x.shape, dim, 1))
+    return slice_scatter(out, x, piece, dim, index, None, 1)
+
+
+@lowers("cat")
+def concatenate(out: Value, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    dim %= len(out.shape)
+
+    def join(pieces: Sequence[Tensor]) -> Tensor:
+        if len(pieces) > _MAX_PIECES:
+            return join([join(pieces[start : start + _MAX_PIECES]) for start in range(0, len(pieces), _MAX_PIECES)])
+        starts = list(accumulate((piece.shape[dim] for piece in pieces), initial=0))
+
+        def element(at: At) -> Scalar:
+            value = cast(0, out.dtype)
+            for piece, start in zip(pieces, starts):
+                inside = cast(piece[replaced(at, dim, at[dim] - start)], out.dtype)
+                value = select(within(at[dim] - start, piece.shape[dim]), inside, value)
+            return value
+
+        return pointwise(replaced(out.shape, dim, starts[-1]), element)
+
+    return join([tensor for tensor in tensors if tensor.numel != 0])
+
+
+def _unpadded(at: At, padding: Sequence[Dim]) -> At:
+    """PyTorch lists padding from the last axis backwards."""
+    before = [0] * (len(at) - len(padding) // 2) + list(padding[::2])[::-1]
+    return tuple(i - amount for i, amount in zip(at, before))
+
+
+@lowers("constant_pad_nd")
+def constant_pad(out: Value, x: Tensor, padding: Sequence[Dim], value: Number) -> Tensor:
+    return pointwise(out.shape, lambda at: padded(x, _unpadded(at, padding), value))
+
+
+@lowers("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replication_pad(out: Value, x: Tensor, padding: Sequence[Dim]) -> Tensor:
+    return pointwise(
+        out.shape, lambda at: x[[minimum(maximum(i, 0), size - 1) for i, size in zip(_unpadded(at, padding), x.shape)]]
+    )
+
+
+@lowers("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflection_pad(out: Value, x: Tensor, padding: Sequence[Dim]) -> Tensor:
+    def reflected(index: Dim, size: Dim) -> Dim:
+        index = maximum(index, -index)
+        return minimum(index, 2 * (size - 1) - index)
+
+    return pointwise(out.shape, lambda at: x[list(map(reflected, _unpadded(at, padding), x.shape))])

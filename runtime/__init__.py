@@ -1,0 +1,22 @@
+"""Runs exported programs on Vulkan. It needs neither torch nor ExecuTorch."""
+
+from vkdelegate.runtime.program import Program, load
+from vkdelegate.serialization.errors import (
+    DeviceError,
+    FormatError,
+    InputError,
+    ToolchainError,
+    UnsupportedError,
+    VkDelegateError,
+)
+
+__all__ = [
+    "DeviceError",
+    "FormatError",
+    "InputError",
+    "Program",
+    "ToolchainError",
+    "UnsupportedError",
+    "VkDelegateError",
+    "load",
+]

@@ -1,0 +1,74 @@
+"""Checks the arrays of a run against a plan's inputs, and finds the dynamic sizes from them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkdelegate.serialization.dtypes import NUMPY_DTYPES
+from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.plan import Port
+from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, replace, terms
+
+
+def describe(dtype: str, shape: Shape) -> str:
+    """Such as `int64[1, 1..128]`."""
+    sizes = (str(size) if isinstance(size, int) else "{}..{}".format(*bounds(size)) for size in shape)
+    return f"{dtype}[{', '.join(sizes)}]"
+
+
+def as_array(given: Any, name: str, dtype: str, shape: Shape) -> NDArray[Any]:
+    """`given` as an array of the right dtype and rank."""
+    expected = NUMPY_DTYPES[dtype]
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input '{name}' must be an array of {describe(dtype, shape)}: {error}") from error
+    if array.dtype != expected:
+        is_plain_number = isinstance(given, int | float) and np.can_cast(array.dtype, expected, "same_kind")
+        if not is_plain_number and array.dtype.newbyteorder() != expected:
+            fix = f"Convert it with .astype('{dtype}')" if array.dtype.kind in "biuf" else "Pass a numpy array"
+            raise InputError(f"{_mismatch(name, dtype, shape, array)}. {fix}")
+        array = array.astype(expected)
+    if array.ndim != len(shape):
+        raise InputError(_mismatch(name, dtype, shape, array))
+    return array
+
+
+def _mismatch(name: str, dtype: str, shape: Shape, array: NDArray[Any]) -> str:
+    return f"input '{name}' must be {describe(dtype, shape)}, but is {describe(str(array.dtype), array.shape)}"
+
+
+def solve_sizes(ports: Sequence[Port], arrays: Sequence[NDArray[Any]]) -> dict[Atom, int]:
+    """The value of each symbol. Raises if the arrays' shapes contradict the ports or each other."""
+    equations: list[tuple[Dim, int, Port, NDArray[Any]]] = []
+    for port, array in zip(ports, arrays):
+        pairs = zip(port.shape, array.shape) if port.equals is None else [(port.equals, int(array))]
+        equations += [(size, actual, port, array) for size, actual in pairs]
+
+    sizes: dict[Atom, int] = {}
+    origins: dict[Atom, str] = {}
+    # Simple sizes first: once they are known, one such as `a * b + 1` has a single unknown left.
+    for size, actual, port, array in sorted(equations, key=lambda equation: len(atoms(equation[0]))):
+        rest = replace(size, sizes.get)
+        problem = _mismatch(port.name, port.dtype, port.shape, array)
+        if port.equals is not None:
+            problem = f"input '{port.name}' must be an integer in {'{}..{}'.format(*bounds(size))}, but is {actual}"
+        if unknown := [atom for atom in atoms(rest) if not atom.operands]:
+            symbol = unknown[0]
+            sizes[symbol], origins[symbol] = _solve(rest, symbol, actual), port.name
+            if not symbol.low <= sizes[symbol] <= symbol.high:
+                raise InputError(f"{problem}. Export with wider bounds to run this size")
+        if evaluate(size, sizes) != actual:
+            others = sorted({f"'{origins[atom]}'" for atom in atoms(size) if atom in origins} - {f"'{port.name}'"})
+            agreement = f"must be {evaluate(size, sizes)} to agree with {' and '.join(others)}"
+            raise InputError(f"{problem}. Its size {actual} {agreement}" if others else problem)
+    return sizes
+
+
+def _solve(size: Dim, symbol: Atom, actual: int) -> int:
+    if len(atoms(size)) == 1 and (factor := terms(size).get((symbol,))):
+        return (actual - terms(size).get((), 0)) // factor
+    candidates = range(symbol.low, symbol.high + 1)
+    return next((value for value in candidates if evaluate(size, {symbol: value}) == actual), symbol.high + 1)

@@ -1,0 +1,176 @@
+"""Physical devices: what each can do, and which to use."""
+
+from functools import cache, cached_property
+from typing import Any
+
+from vkdelegate.runtime.vulkan.api import INSTALL_DRIVER, api
+from vkdelegate.runtime.vulkan.instance import VULKAN_1_1, instance
+from vkdelegate.serialization.errors import DeviceError
+from vkdelegate.serialization.target import Target
+
+_KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the order of VkPhysicalDeviceType
+_PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
+_NVIDIA = 0x10DE
+_TYPICAL_COMPUTE_UNITS = {"discrete": 32, "integrated": 8}
+
+# For each switch: its extension (None if it is part of Vulkan 1.1), its struct, and the fields to turn on.
+_SWITCHES = {
+    "storage16": (None, "16BitStorageFeatures", ["storageBuffer16BitAccess"]),
+    "storage8": ("VK_KHR_8bit_storage", "8BitStorageFeatures", ["storageBuffer8BitAccess"]),
+    "float16": ("VK_KHR_shader_float16_int8", "ShaderFloat16Int8Features", ["shaderFloat16"]),
+    "memory_model": (
+        "VK_KHR_vulkan_memory_model",
+        "VulkanMemoryModelFeatures",
+        ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
+    ),
+    "size_control": (
+        "VK_EXT_subgroup_size_control",
+        "SubgroupSizeControlFeatures",
+        ["subgroupSizeControl", "computeFullSubgroups"],
+    ),
+    "cooperative_matrix": ("VK_KHR_cooperative_matrix", "CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
+}
+
+
+class Adapter:
+    def __init__(self, handle: Any) -> None:
+        vk = api()
+        self.handle = handle
+        self.properties = vk.struct("PhysicalDeviceProperties")
+        vk.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.name = vk.text(self.properties.deviceName)
+        self.kind = _KINDS[self.properties.deviceType]
+
+    @cached_property
+    def _extensions(self) -> set[str]:
+        vk = api()
+        offered = vk.enumerate(vk.vkEnumerateDeviceExtensionProperties, "ExtensionProperties", self.handle, vk.ffi.NULL)
+        return {vk.text(item.extensionName) for item in offered}
+
+    def _query(self, what: str, kind: str) -> Any:
+        vk = api()
+        answer = vk.struct(f"PhysicalDevice{kind}")
+        getattr(vk, f"vkGetPhysicalDevice{what}2")(self.handle, vk.struct(f"PhysicalDevice{what}2", pNext=answer))
+        return answer
+
+    @cached_property
+    def _switches(self) -> list[str]:
+        # Some drivers fail when asked about a struct whose extension they lack.
+        return [
+            name
+            for name, (extension, kind, fields) in _SWITCHES.items()
+            if (extension is None or extension in self._extensions)
+            and all(getattr(self._query("Features", kind), field) for field in fields)
+        ]
+
+    @cached_property
+    def _core_features(self) -> dict[str, int]:
+        offered = api().struct("PhysicalDeviceFeatures")
+        api().vkGetPhysicalDeviceFeatures(self.handle, offered)
+        return {"shaderInt64": offered.shaderInt64, "shaderFloat64": offered.shaderFloat64}
+
+    def creation_request(self) -> tuple[list[str], Any]:
+        """The extensions and the chain of feature structs that turn on everything in `target`."""
+        vk = api()
+        extensions = [name for name in ["VK_KHR_portability_subset"] if name in self._extensions]
+        chain = vk.ffi.NULL
+        for extension, kind, fields in map(_SWITCHES.__getitem__, self._switches):
+            extensions += [extension] if extension else []
+            chain = vk.struct(f"PhysicalDevice{kind}", pNext=chain, **dict.fromkeys(fields, 1))
+        return extensions, vk.struct("PhysicalDeviceFeatures2", pNext=chain, features=self._core_features)
+
+    @cached_property
+    def can_require_subgroup_size(self) -> bool:
+        if "size_control" not in self._switches:
+            return False
+        stages = self._query("Properties", "SubgroupSizeControlProperties").requiredSubgroupSizeStages
+        return bool(stages & api().VK_SHADER_STAGE_COMPUTE_BIT)
+
+    def _subgroup_size(self) -> int:
+        """The size that a pipeline is sure to get, or 0 if there is none or shuffles are missing."""
+        vk = api()
+        subgroups = self._query("Properties", "SubgroupProperties")
+        can_shuffle = subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        if not can_shuffle or not subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+            return 0
+        if "size_control" not in self._switches:
+            return int(subgroups.subgroupSize)
+        sizes = self._query("Properties", "SubgroupSizeControlProperties")
+        if sizes.minSubgroupSize == sizes.maxSubgroupSize or self.can_require_subgroup_size:
+            return int(max(sizes.minSubgroupSize, min(subgroups.subgroupSize, 32)))
+        return 0
+
+    def _matrix_shape(self) -> tuple[int, ...]:
+        vk = api()
+        if not {"cooperative_matrix", "memory_model", "float16"}.issubset(self._switches):
+            return ()
+        query = vk.extension_function(instance().handle, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+        shapes = [
+            (item.MSize, item.NSize, item.KSize)
+            for item in vk.enumerate(query, "CooperativeMatrixPropertiesKHR", self.handle)
+            if item.AType == item.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+            and item.CType == item.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+            and item.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and {item.MSize, item.NSize, item.KSize} <= {8, 16}
+        ]
+        return max(shapes, default=())
+
+    def _compute_units(self) -> int:
+        if "VK_NV_shader_sm_builtins" in self._extensions:
+            return int(self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount)
+        return _TYPICAL_COMPUTE_UNITS.get(self.kind, Target.compute_units)
+
+    @cached_property
+    def target(self) -> Target:
+        limits, subgroup_size = self.properties.limits, self._subgroup_size()
+        matrix_shape = self._matrix_shape() if subgroup_size else ()
+        offered = {
+            **{name: name in self._switches for name in ("storage8", "storage16", "float16")},
+            "int64": self._core_features["shaderInt64"],
+            "float64": self._core_features["shaderFloat64"],
+            "subgroups": subgroup_size,
+            "cooperative_matrix": matrix_shape,
+        }
+        return Target(
+            features=tuple(name for name, is_offered in offered.items() if is_offered),
+            max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+            max_shared_bytes=limits.maxComputeSharedMemorySize,
+            # Shaders address elements with 32-bit signed integers.
+            max_buffer_range=min(limits.maxStorageBufferRange, (1 << 31) - 1),
+            max_bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, 24),
+            max_groups=min(limits.maxComputeWorkGroupCount[0], (1 << 31) - 1),
+            subgroup_size=subgroup_size or 1,
+            matrix_shape=matrix_shape,
+            compute_units=self._compute_units(),
+            rounds_half_to_even=self.properties.vendorID == _NVIDIA,
+        )
+
+
+@cache
+def adapters() -> list[Adapter]:
+    vk = api()
+    try:
+        handles = vk.enumerate(vk.vkEnumeratePhysicalDevices, "PhysicalDevice", instance().handle)
+    except DeviceError as error:
+        if "INITIALIZATION_FAILED" not in str(error):
+            raise
+        handles = []  # how the loader says that no driver found a device
+    usable = [adapter for adapter in map(Adapter, handles) if adapter.properties.apiVersion >= VULKAN_1_1]
+    if not usable:
+        raise DeviceError(f"no device with Vulkan 1.1 was found. {INSTALL_DRIVER}")
+    return usable
+
+
+def pick_adapter(wanted: int | str | None) -> Adapter:
+    """The device with that number or with that text in its name; by default the most capable kind."""
+    found = adapters()
+    if wanted is None:
+        return min(found, key=lambda adapter: _PREFERENCE.index(adapter.kind))
+    for number, adapter in enumerate(found):
+        if str(wanted) == str(number):
+            return adapter
+    for adapter in found:
+        if isinstance(wanted, str) and wanted.lower() in adapter.name.lower():
+            return adapter
+    listing = "; ".join(f"{number}: {adapter.name}" for number, adapter in enumerate(found))
+    raise DeviceError(f"there is no Vulkan device {wanted!r}. Give the number or part of the name of one of: {listing}")

@@ -1,0 +1,120 @@
+"""Command buffers that are recorded once and submitted many times."""
+
+import time
+from typing import Any
+
+from vkdelegate.runtime.vulkan.device import Scope
+from vkdelegate.runtime.vulkan.memory import Region
+from vkdelegate.runtime.vulkan.pipelines import Pipeline
+
+# Sleeping on a fence adds tens of microseconds, which only a short run notices.
+_POLL_SECONDS = 0.02
+_WAIT_NANOSECONDS = 100_000_000  # between chances for Python to handle Ctrl-C
+
+
+class Recording:
+    """A sequence of submissions. Each begins by waiting for all earlier work of the queue."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._device, self._vk = scope.device, scope.device.vk
+        self._pool = scope.create("CommandPool", queueFamilyIndex=self._device.family)
+        self._fence = scope.create("Fence")
+        self._fences = self._vk.array("VkFence", [self._fence])
+        self._buffers: list[Any] = []
+        self._submissions: list[Any] = []
+        self._polls = self._device.adapter.kind != "software"
+        self._begin()
+
+    def _begin(self) -> None:
+        vk = self._vk
+        created = vk.ffi.new("VkCommandBuffer[1]")
+        info = vk.struct("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
+        self._device.check(vk.vkAllocateCommandBuffers(self._device.handle, info, created), "allocate commands")
+        self._buffers.append(created)
+        self._commands = created[0]
+        self._device.check(vk.vkBeginCommandBuffer(self._commands, vk.struct("CommandBufferBeginInfo")), "record")
+        self.transfer_barrier()
+
+    def _end(self) -> None:
+        self._device.check(self._vk.vkEndCommandBuffer(self._commands), "record")
+        self._submissions.append(self._vk.struct("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._buffers[-1]))
+
+    def split(self) -> None:
+        """Continue in a new submission."""
+        self._end()
+        self._begin()
+
+    def finish(self) -> None:
+        vk = self._vk
+        stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        self._barrier(stages, writes, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
+        self._end()
+
+    def _barrier(self, before: int, writes: int, after: int, accesses: int) -> None:
+        vk = self._vk
+        memory = vk.struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
+        vk.vkCmdPipelineBarrier(self._commands, before, after, 0, 1, memory, 0, vk.ffi.NULL, 0, vk.ffi.NULL)
+
+    def barrier(self) -> None:
+        """Order dispatches."""
+        vk = self._vk
+        stage, writes = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_WRITE_BIT
+        self._barrier(stage, writes, stage, writes | vk.VK_ACCESS_SHADER_READ_BIT)
+
+    def transfer_barrier(self) -> None:
+        """Order dispatches and copies."""
+        vk = self._vk
+        stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        self._barrier(stages, writes, stages, writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT)
+
+    def copy(self, source: Region, target: Region, size: int, source_offset: int = 0, target_offset: int = 0) -> None:
+        if size:
+            span = self._vk.array(
+                "VkBufferCopy", [(source.offset + source_offset, target.offset + target_offset, size)]
+            )
+            self._vk.vkCmdCopyBuffer(self._commands, source.buffer, target.buffer, 1, span)
+
+    def bind(self, pipeline: Pipeline, descriptor_set: Any) -> None:
+        vk, point = self._vk, self._vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        vk.vkCmdBindPipeline(self._commands, point, pipeline.handle)
+        vk.vkCmdBindDescriptorSets(self._commands, point, pipeline.layout, 0, 1, [descriptor_set], 0, vk.ffi.NULL)
+
+    def dispatch(self, grid: tuple[int, int, int]) -> None:
+        self._vk.vkCmdDispatch(self._commands, *grid)
+
+    def dispatch_indirect(self, grids: Region, offset: int) -> None:
+        self._vk.vkCmdDispatchIndirect(self._commands, grids.buffer, grids.offset + offset)
+
+    def reset_timestamps(self, pool: Any, count: int) -> None:
+        self._vk.vkCmdResetQueryPool(self._commands, pool, 0, count)
+
+    def timestamp(self, pool: Any, number: int) -> None:
+        self._vk.vkCmdWriteTimestamp(self._commands, self._vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
+
+    def run(self) -> None:
+        """Submit and wait. Whatever interrupts that, the device is idle before the caller can free anything."""
+        device, vk = self._device, self._vk
+        try:
+            with device.queue_lock:
+                for submission in self._submissions:
+                    fence = self._fence if submission is self._submissions[-1] else vk.ffi.NULL
+                    device.check(vk.vkQueueSubmit(device.queue, 1, submission, fence), "submit work")
+            self._wait()
+        except BaseException:
+            with device.queue_lock:
+                vk.vkQueueWaitIdle(device.queue)
+            raise
+        finally:
+            vk.vkResetFences(device.handle, 1, self._fences)
+
+    def _wait(self) -> None:
+        vk, handle = self._vk, self._device.handle
+        result = not_ready = vk.VK_NOT_READY
+        deadline = time.perf_counter() + _POLL_SECONDS
+        while self._polls and result == not_ready and time.perf_counter() < deadline:
+            result = vk.vkGetFenceStatus(handle, self._fence)
+        while result > 0:
+            result = vk.vkWaitForFences(handle, 1, self._fences, 1, _WAIT_NANOSECONDS)
+        self._device.check(result, "finish a run")

@@ -1,0 +1,82 @@
+"""Buffers and the memory behind them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkdelegate.runtime.vulkan.device import Scope
+
+_DEVICE_LOCAL, _HOST_VISIBLE, _HOST_COHERENT, _HOST_CACHED = 1, 2, 4, 8
+_MAPPED = _HOST_VISIBLE | _HOST_COHERENT
+_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
+_BLOCK_BYTES = 256 << 20
+
+
+class Placement(Enum):
+    """The memory flags to try, best first."""
+
+    DEVICE = (_DEVICE_LOCAL, 0)
+    HOST_WRITES = (_DEVICE_LOCAL | _MAPPED, _MAPPED)
+    # Reading uncached memory from the host is about ten times slower.
+    HOST = (_MAPPED | _HOST_CACHED, _MAPPED)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    buffer: Any
+    offset: int
+    size: int
+    host: NDArray[np.uint8]  # its bytes, or none of them if the memory is not mapped
+    is_on_device: bool
+
+
+def allocate(scope: Scope, sizes: Sequence[int], placement: Placement) -> list[Region]:
+    """One region for each size. They share a few large blocks, since a device may allow only 4,096 allocations."""
+    blocks: list[int] = []
+    places = []
+    for size in sizes:
+        if not blocks or blocks[-1] + size > _BLOCK_BYTES:
+            blocks.append(0)
+        places.append((len(blocks) - 1, blocks[-1], size))
+        blocks[-1] += -(-size // _ALIGNMENT) * _ALIGNMENT
+    whole = [_allocate_block(scope, size, placement) for size in blocks]
+    return [
+        Region(whole[block].buffer, offset, size, whole[block].host[offset : offset + size], whole[block].is_on_device)
+        for block, offset, size in places
+    ]
+
+
+def _allocate_block(scope: Scope, size: int, placement: Placement) -> Region:
+    device, vk = scope.device, scope.device.vk
+    usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
+    usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+    buffer = scope.create("Buffer", size=size, usage=usage)
+    needs = vk.struct("MemoryRequirements")
+    vk.vkGetBufferMemoryRequirements(device.handle, buffer, needs)
+
+    flags_of = [device.memory.memoryTypes[number].propertyFlags for number in range(device.memory.memoryTypeCount)]
+    allowed = [number for number in range(len(flags_of)) if needs.memoryTypeBits >> number & 1]
+    memory = vk.ffi.new("VkDeviceMemory *")
+    # A full heap, such as a small window of host-visible device memory, falls through to the next best.
+    for number in dict.fromkeys(n for wanted in placement.value for n in allowed if flags_of[n] & wanted == wanted):
+        info = vk.struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=number)
+        fits = needs.size <= device.memory.memoryHeaps[device.memory.memoryTypes[number].heapIndex].size
+        result = (
+            vk.vkAllocateMemory(device.handle, info, vk.ffi.NULL, memory) if fits else vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
+        )
+        if result == vk.VK_SUCCESS:
+            break
+    device.check(result, f"allocate {size:,} bytes")
+    scope.callback(vk.vkFreeMemory, device.handle, memory[0], vk.ffi.NULL)
+    device.check(vk.vkBindBufferMemory(device.handle, buffer, memory[0], 0), "bind memory")
+
+    host = np.empty(0, np.uint8)
+    if flags_of[number] & _MAPPED == _MAPPED:
+        address = vk.ffi.new("void **")
+        device.check(vk.vkMapMemory(device.handle, memory[0], 0, size, 0, address), "map memory")
+        host = np.frombuffer(vk.ffi.buffer(address[0], size), np.uint8)
+    return Region(buffer, 0, size, host, bool(flags_of[number] & _DEVICE_LOCAL))

@@ -1,0 +1,1 @@
+"""Plain data types and the files that hold them. Internal: nothing here is public."""

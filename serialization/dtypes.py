@@ -1,0 +1,16 @@
+"""Element types, which are named as PyTorch names them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPES
+}
+ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
+HALF_MAX = 65504.0

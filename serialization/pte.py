@@ -1,0 +1,153 @@
+"""Reads the parts of an ExecuTorch program that a delegate-only runtime needs, without copying weights.
+
+The numbers passed to `Table` are field positions in ExecuTorch's program schema, which only ever appends.
+"""
+
+import mmap
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkdelegate.serialization.dtypes import NUMPY_DTYPES
+from vkdelegate.serialization.errors import FormatError
+from vkdelegate.serialization.graph import BACKEND_ID
+from vkdelegate.serialization.tables import Table, span, unpack
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+SCALAR_TYPES = {
+    0: "uint8",
+    1: "int8",
+    2: "int16",
+    3: "int32",
+    4: "int64",
+    5: "float16",
+    6: "float32",
+    7: "float64",
+    11: "bool",
+    15: "bfloat16",
+    27: "uint16",
+    28: "uint32",
+    29: "uint64",
+}
+_TENSOR = 5
+_NUMBER_CODES = {2: "q", 3: "?", 4: "d"}
+_KERNEL_CALL, _DELEGATE_CALL, _FREE_CALL = 1, 2, 5
+_SEGMENT_BASE_POSITION = 24
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An entry of a method's value table. `shape` holds upper bounds when `is_dynamic`."""
+
+    dtype: str | None = None
+    shape: tuple[int, ...] = ()
+    is_dynamic: bool = False
+    constant: NDArray[Any] | None = None
+
+
+@dataclass(frozen=True)
+class DelegateCall:
+    payload: memoryview
+    arguments: tuple[int, ...]  # slots of the inputs, then of the outputs
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    slots: tuple[Slot, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    calls: tuple[DelegateCall, ...]
+    foreign: tuple[str, ...]  # CPU operators, other delegates and control flow
+
+
+class ProgramFile:
+    def __init__(self, source: Source) -> None:
+        if isinstance(source, bytes | bytearray | memoryview):
+            self.name, self.data = "the given data", memoryview(source)
+        else:
+            self.name, self.data = os.fspath(source), _map(os.fspath(source))
+        if self.data[4:6] != b"ET":
+            raise FormatError(f"{self.name} is not an ExecuTorch program. Make one with `vkdelegate export`")
+        try:
+            self._read()
+        except LookupError as error:
+            raise FormatError(f"{self.name} is damaged: it refers to a missing part. Export it again") from error
+        except FormatError as error:
+            raise FormatError(f"{self.name}: {error}") from error
+
+    def weight(self, key: str) -> memoryview:
+        if key not in self.named_data:
+            raise FormatError(f"{self.name} lacks the data of weight {key}. Export it again")
+        return self.named_data[key]
+
+    def _read(self) -> None:
+        self._root = Table(self.data)
+        has_segments = self.data[8:10] == b"eh"
+        base = unpack(self.data, _SEGMENT_BASE_POSITION, "Q") if has_segments else 0
+        self._segments = [span(self.data, base + s.scalar(0, "Q"), s.scalar(1, "Q")) for s in self._root.tables(4)]
+        self.named_data = {item.string(0): self._segments[item.scalar(1, "I")] for item in self._root.tables(7)}
+        self.methods = {method.name: method for method in map(self._method, self._root.tables(1))}
+
+    def _method(self, plan: Table) -> Method:
+        operators = [".".join(filter(None, (op.string(0), op.string(1)))) for op in plan.tables(6)]
+        delegates = plan.tables(7)
+        calls, foreign = [], []
+        for instruction in (item for chain in plan.tables(5) for item in chain.tables(2)):
+            kind, body = instruction.scalar(0, "B"), _required(instruction.table(1))
+            if kind == _KERNEL_CALL:
+                foreign.append(operators[body.scalar(0, "i")])
+            elif kind == _DELEGATE_CALL:
+                delegate = delegates[body.scalar(0, "i")]
+                if delegate.string(0) == BACKEND_ID:
+                    calls.append(DelegateCall(self._payload(_required(delegate.table(1))), body.scalars(1, "i")))
+                else:
+                    foreign.append(f"the {delegate.string(0)} delegate")
+            elif kind != _FREE_CALL:
+                foreign.append("control flow")
+        slots = tuple(map(self._slot, plan.tables(2)))
+        return Method(plan.string(0), slots, plan.scalars(3, "i"), plan.scalars(4, "i"), tuple(calls), tuple(foreign))
+
+    def _payload(self, reference: Table) -> memoryview:
+        index = reference.scalar(1, "I")
+        payload: memoryview = self._segments[index] if reference.scalar(0, "B") else self._root.tables(3)[index].blob(0)
+        return payload
+
+    def _slot(self, value: Table) -> Slot:
+        kind = value.scalar(0, "B")
+        if kind in _NUMBER_CODES:
+            number = np.array(_required(value.table(1)).scalar(0, _NUMBER_CODES[kind]))
+            return Slot(constant=number)
+        if kind != _TENSOR:
+            return Slot()
+        tensor = _required(value.table(1))
+        dtype, shape = SCALAR_TYPES.get(tensor.scalar(0, "B")), tensor.scalars(2, "i")
+        data_index, is_mutable = tensor.scalar(5, "I"), tensor.table(6) is not None
+        if dtype is None or is_mutable or not data_index:
+            return Slot(dtype, shape, tensor.scalar(8, "B") != 0)
+        constants = _required(self._root.table(5))
+        segment, offset = self._segments[constants.scalar(0, "I")], constants.scalars(1, "Q")[data_index]
+        order = tensor.scalars(3, "B")
+        stored = span(segment, offset, int(np.prod(shape)) * NUMPY_DTYPES[dtype].itemsize)
+        array = np.frombuffer(stored, NUMPY_DTYPES[dtype]).reshape([shape[axis] for axis in order])
+        return Slot(dtype, shape, constant=array.transpose(np.argsort(order)))
+
+
+def _required(table: Table | None) -> Table:
+    if table is None:
+        raise LookupError
+    return table
+
+
+def _map(path: str) -> memoryview:
+    try:
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return memoryview(b"")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error

@@ -1,0 +1,69 @@
+"""The scalar operations, and their GLSL for each compute type. `templates/math.glsl` has the helpers."""
+
+from vkdelegate.shaders.dtypes import GLSL_TYPES
+
+_REALS = ("float", "double")
+_SIGNED = ("int", "int64_t")
+_UNSIGNED = ("uint", "uint64_t")
+_INTEGERS = _SIGNED + _UNSIGNED
+_NUMBERS = _REALS + _INTEGERS
+_ALL = (*_NUMBERS, "bool")
+_FLOAT = ("float",)
+_BOOL = ("bool",)
+
+# GLSL's own versions of these lose precision or mishandle special values.
+_TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+_REWRITTEN = ("log", "log1p", "expm1", "erf", "erfc", *_TRIGONOMETRY)
+
+_SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
+    "add": {_NUMBERS: "{0} + {1}", _BOOL: "{0} || {1}"},
+    "sub": {_NUMBERS: "{0} - {1}"},
+    "mul": {_NUMBERS: "{0} * {1}", _BOOL: "{0} && {1}"},
+    "div": {_REALS: "{0} / {1}", _INTEGERS: "{1} == 0 ? {1} : {0} / {1}"},
+    "fmod": {_REALS: "exact_fmod({0}, {1})", _INTEGERS: "{1} == 0 ? {1} : {0} - {0} / {1} * {1}"},
+    "pow": {_FLOAT: "exact_pow({0}, {1})", _INTEGERS: "integer_pow({0}, {1})"},
+    "neg": {_NUMBERS: "-{0}"},
+    "abs": {_REALS + _SIGNED: "abs({0})", _UNSIGNED + _BOOL: "{0}"},
+    "max": {_REALS: "{0} < {1} || isnan({1}) ? {1} : {0}", _INTEGERS: "max({0}, {1})", _BOOL: "{0} || {1}"},
+    "min": {_REALS: "{0} > {1} || isnan({1}) ? {1} : {0}", _INTEGERS: "min({0}, {1})", _BOOL: "{0} && {1}"},
+    "eq": {_ALL: "{0} == {1}"},
+    "lt": {_NUMBERS: "{0} < {1}", _BOOL: "!{0} && {1}"},
+    "le": {_NUMBERS: "{0} <= {1}", _BOOL: "!{0} || {1}"},
+    "and": {_INTEGERS: "{0} & {1}", _BOOL: "{0} && {1}"},
+    "or": {_INTEGERS: "{0} | {1}", _BOOL: "{0} || {1}"},
+    "xor": {_INTEGERS: "{0} ^ {1}", _BOOL: "{0} != {1}"},
+    "not": {_INTEGERS: "~{0}", _BOOL: "!{0}"},
+    "shift_left": {_INTEGERS: "{0} << {1}"},
+    "shift_right": {_INTEGERS: "{0} >> {1}"},
+    "where": {_ALL: "{0} ? {1} : {2}"},
+    "isnan": {_REALS: "isnan({0})", _INTEGERS + _BOOL: "false"},
+    "isinf": {_REALS: "isinf({0})", _INTEGERS + _BOOL: "false"},
+    "floor": {_REALS: "floor({0})", _INTEGERS + _BOOL: "{0}"},
+    "ceil": {_REALS: "ceil({0})", _INTEGERS + _BOOL: "{0}"},
+    "trunc": {_REALS: "trunc({0})", _INTEGERS + _BOOL: "{0}"},
+    "round": {_REALS: "roundEven({0})", _INTEGERS + _BOOL: "{0}"},
+    "sqrt": {_REALS: "sqrt({0})"},
+    "rsqrt": {_FLOAT: "inversesqrt({0})", ("double",): "1.0 / sqrt({0})"},
+    "exp": {_FLOAT: "exact_exp({0})"},
+    "sigmoid": {_FLOAT: "sigmoid({0})"},
+    "atan2": {_FLOAT: "exact_atan2({0}, {1})"},
+    **{name: {_FLOAT: f"exact_{name}({{0}})"} for name in _REWRITTEN},
+}
+_BY_TYPE = {(name, kind): text for name, forms in _SPELLINGS.items() for kinds, text in forms.items() for kind in kinds}
+
+PREDICATES = frozenset({"eq", "lt", "le", "isnan", "isinf"})
+
+
+def spelling(name: str, dtype: str) -> str | None:
+    """A format string for `name` on operands of `dtype`, or None if GLSL has no way to compute it."""
+    return _BY_TYPE.get((name, GLSL_TYPES[dtype].compute))
+
+
+def cast_spelling(source: str, target: str) -> str:
+    old, new = GLSL_TYPES[source], GLSL_TYPES[target]
+    if old.compute == new.compute:
+        return new.narrow
+    if old.compute in _REALS and new.compute == "uint":
+        # Converting a negative float to uint is undefined, where PyTorch wraps.
+        return new.narrow.format("({0} < 0.0 ? uint(int({0})) : uint({0}))")
+    return new.narrow.format(f"{new.compute}({{0}})")

@@ -1,0 +1,95 @@
+{# The core for every device, in single precision. LANES threads share four queries, whose scores and
+   weights are the components of a vec4. Keys and values take turns in one part of `tile`. #}
+{% extends "attention_frame.glsl" %}
+{% import "combine.glsl" as combine %}
+{% block core %}
+#define LANES {{ lanes }}
+#define OWN_KEYS (COLUMNS / LANES)
+#define OWN_VECTORS (VALUE_VECTORS / LANES)
+#define KEYS_BASE (ROWS * KEY_ROW)
+#define WEIGHT_ROW (ROWS / 4 + 1)
+
+shared vec4 weights[COLUMNS * WEIGHT_ROW];
+{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)", shuffle_span) }}
+{{ combine.define("sum_lanes", "vec4", 1, lanes, 1, "a + b", shuffle_span) }}
+{% endblock %}
+
+{% block attend %}
+  const int lane = umod(thread, LANES), team = udiv(thread, LANES);
+  const int query = first_query + team * 4;
+  vec4 outputs[4][OWN_VECTORS];
+  [[unroll]] for (int r = 0; r < 4; r++) {
+    [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) outputs[r][v] = vec4(0.0);
+  }
+  vec4 largest = vec4(-INFINITY), sum[1] = vec4[](vec4(0.0));
+
+  for (int first_key = 0; first_key < end; first_key += COLUMNS) {
+    const bool has_next = first_key + COLUMNS < end;
+    share_key(KEYS_BASE);
+    barrier();
+    if (has_next) fetch_key(batch, head, first_key + COLUMNS);
+
+    vec4 s[OWN_KEYS];
+    [[unroll]] for (int j = 0; j < OWN_KEYS; j++) s[j] = vec4(0.0);
+    [[unroll]] for (int d = 0; d < KEY_VECTORS; d++) {
+      vec4 q[4];
+      [[unroll]] for (int r = 0; r < 4; r++) q[r] = uintBitsToFloat(tile[(team * 4 + r) * KEY_ROW + d]);
+      [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
+        const vec4 k = uintBitsToFloat(tile[KEYS_BASE + (j * LANES + lane) * KEY_ROW + d]);
+        [[unroll]] for (int r = 0; r < 4; r++) {
+          s[j][r] = fma(q[r].w, k.w, fma(q[r].z, k.z, fma(q[r].y, k.y, fma(q[r].x, k.x, s[j][r]))));
+        }
+      }
+    }
+
+    vec4 new_largest[1] = vec4[](largest);
+    [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
+      const int key = first_key + j * LANES + lane;
+      [[unroll]] for (int r = 0; r < 4; r++) {
+        float bias[1] = float[](0.0);
+{% if has_bias %}
+        load_bias(batch, head, min(query + r, QUERIES - 1), min(key, KEYS - 1), bias);
+{% endif %}
+        s[j][r] = is_visible(query + r, key) ? s[j][r] * SCALE + bias[0] : -INFINITY;
+      }
+      new_largest[0] = max(new_largest[0], s[j]);
+    }
+    max_lanes(new_largest);
+    vec4 shift;
+    [[unroll]] for (int r = 0; r < 4; r++) shift[r] = reference(new_largest[0][r]);
+    const vec4 rescale = exp(largest - shift);
+    largest = new_largest[0];
+    sum[0] *= rescale;
+    [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
+      const vec4 weight = exp(s[j] - shift);
+      sum[0] += weight;
+      weights[(j * LANES + lane) * WEIGHT_ROW + team] = weight;
+    }
+
+    barrier();
+    share_value(KEYS_BASE);
+    barrier();
+    if (has_next) fetch_value(batch, head, first_key + COLUMNS);
+    [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
+      [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] *= rescale[r];
+    }
+    [[unroll]] for (int j = 0; j < COLUMNS; j++) {
+      const vec4 weight = weights[j * WEIGHT_ROW + team];
+      [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
+        const vec4 value = uintBitsToFloat(tile[KEYS_BASE + j * VALUE_ROW + v * LANES + lane]);
+        [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] += weight[r] * value;
+      }
+    }
+    barrier();
+  }
+
+  sum_lanes(sum);
+  [[unroll]] for (int r = 0; r < 4; r++) {
+    [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
+      const vec4 result = outputs[r][v] * normalizer(sum[0][r]);
+      if (query + r < QUERIES && (v * LANES + lane) * 4 < VALUE_SIZE) {
+        store(batch, query + r, head, v * LANES + lane, float[](result.x, result.y, result.z, result.w));
+      }
+    }
+  }
+{% endblock %}

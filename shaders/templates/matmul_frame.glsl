@@ -1,0 +1,111 @@
+{# C[g, m, n] = sum over k of A[g, m, k] * B[g, n, k]: the loader and the epilogue that both cores share.
+
+   A workgroup owns a TILE_M x TILE_N tile and walks K in steps. Its workers (subgroups or threads, as the
+   core decides) form a GRID_M x GRID_N x SLICES grid. Slices split each step's K between them, which keeps
+   a small tile busy. A core defines row_start, clear, multiply and stage_results. #}
+{% extends "kernel.glsl" %}
+{% block declarations %}
+#define TILE_M {{ tile_m }}
+#define TILE_N {{ tile_n }}
+#define GRID_M {{ grid_m }}
+#define GRID_N {{ grid_n }}
+#define SLICES {{ slices }}
+#define DEPTH {{ depth }}
+
+// Each worker holds BLOCKS_M x BLOCKS_N blocks of results, interleaved with those of its neighbours.
+#define BLOCKS_M (TILE_M / (GRID_M * BLOCK_M))
+#define BLOCKS_N (TILE_N / (GRID_N * BLOCK_N))
+#define PASS_BLOCKS (BLOCKS_M / PASSES)
+#define PASS_ROWS (TILE_M / PASSES)
+#define RESULT_ROW (TILE_N / 4 + 1)
+
+// Holds the rows of A and then of B, and in the end the results. The unit everywhere is 16 bytes.
+shared uvec4 tile[SHARED_VECTORS];
+
+int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row) * RESULT_ROW + udiv(column, 4); }
+
+{% block core %}{% endblock %}
+
+#define LOADS_A ((TILE_M * STEP_VECTORS + THREADS - 1) / THREADS)
+#define LOADS_B ((TILE_N * STEP_VECTORS + THREADS - 1) / THREADS)
+#define LOAD_ROWS (THREADS / STEP_VECTORS)
+
+// Rows past the edge repeat the last one; their results are never stored.
+void fetch(int batch, int first_m, int first_n, int step, out uvec4 a[LOADS_A], out uvec4 b[LOADS_B]) {
+  const int row = udiv(thread, STEP_VECTORS), k = step * STEP_VECTORS + umod(thread, STEP_VECTORS);
+  const bool is_inside = K_VECTORS % STEP_VECTORS == 0 || k < K_VECTORS;
+  [[unroll]] for (int i = 0; i < LOADS_A; i++) {
+    const int m = min(first_m + min(row + i * LOAD_ROWS, TILE_M - 1), M - 1);
+    a[i] = is_inside ? load_a(batch, m, k) : uvec4(0);
+  }
+  [[unroll]] for (int i = 0; i < LOADS_B; i++) {
+    const int n = min(first_n + min(row + i * LOAD_ROWS, TILE_N - 1), N - 1);
+    b[i] = is_inside ? load_b(batch, n, k) : uvec4(0);
+  }
+}
+
+void share(int base, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
+  const int row = udiv(thread, STEP_VECTORS), k = umod(thread, STEP_VECTORS);
+  [[unroll]] for (int i = 0; i < LOADS_A; i++) {
+    const int m = row + i * LOAD_ROWS;
+    if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[base + row_start(m) + k] = a[i];
+  }
+  [[unroll]] for (int i = 0; i < LOADS_B; i++) {
+    const int n = row + i * LOAD_ROWS;
+    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[base + row_start(TILE_M + n) + k] = b[i];
+  }
+}
+
+void store_results(int batch, int first_m, int first_n) {
+  const int columns = TILE_N / WIDTH;
+  [[unroll]] for (int round = 0; round < (PASS_ROWS * columns + THREADS - 1) / THREADS; round++) {
+    const int item = round * THREADS + thread;
+    const int row = udiv(item, columns), column = umod(item, columns) * WIDTH;
+    if (row >= PASS_ROWS || first_m + row >= M || first_n + column >= N) continue;
+    float values[WIDTH];
+    [[unroll]] for (int part = 0; part < WIDTH / 4; part++) {
+      vec4 sum = uintBitsToFloat(tile[result_at(0, row, column) + part]);
+      [[unroll]] for (int slice = 1; slice < SLICES; slice++) {
+        sum += uintBitsToFloat(tile[result_at(slice, row, column) + part]);
+      }
+      [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = sum[i];
+    }
+    store(batch, first_m + row, udiv(first_n + column, WIDTH), values);
+  }
+}
+{% endblock %}
+
+{% block main %}
+  const int tiles_m = ceil_div(M, TILE_M), tiles_n = ceil_div(N, TILE_N);
+  const int batch = udiv(group, tiles_m * tiles_n), place = umod(group, tiles_m * tiles_n);
+  // Neighbouring workgroups share a tile of the larger operand, so that it leaves main memory once.
+  const int first_m = (M < N ? umod(place, tiles_m) : udiv(place, tiles_n)) * TILE_M;
+  const int first_n = (M < N ? udiv(place, tiles_m) : umod(place, tiles_n)) * TILE_N;
+  const int steps = ceil_div(K_VECTORS, STEP_VECTORS);
+
+  // DEPTH steps are on their way from memory while one is multiplied.
+  uvec4 next_a[DEPTH][LOADS_A], next_b[DEPTH][LOADS_B];
+  [[unroll]] for (int slot = 0; slot < DEPTH; slot++) {
+    if (slot < steps) fetch(batch, first_m, first_n, slot, next_a[slot], next_b[slot]);
+  }
+  clear();
+  for (int first_step = 0; first_step < steps; first_step += DEPTH) {
+    [[unroll]] for (int slot = 0; slot < DEPTH; slot++) {
+      const int step = first_step + slot;
+      if (steps % DEPTH != 0 && step >= steps) continue;
+      const int base = (step & (STAGES - 1)) * row_start(TILE_M + TILE_N);
+      share(base, next_a[slot], next_b[slot]);
+      barrier();
+      if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, next_a[slot], next_b[slot]);
+      multiply(base);
+      if (STAGES == 1) barrier();
+    }
+  }
+
+  [[unroll]] for (int pass = 0; pass < PASSES; pass++) {
+    if (pass > 0 || STAGES > 1) barrier();
+    stage_results(pass);
+    barrier();
+    store_results(batch, first_m + pass * PASS_ROWS, first_n);
+  }
+{% endblock %}
