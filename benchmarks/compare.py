@@ -1,0 +1,145 @@
+"""Times vkdelegate beside PyTorch's CUDA graph and ncnn, where those are installed, and checks every result.
+
+python benchmarks/compare.py [CASE ...]
+"""
+
+import argparse
+import copy
+import json
+import math
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import models
+import numpy as np
+import runners
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from vkdelegate.runtime.vulkan.adapter import pick_adapter
+
+PRECISIONS = ("fp32", "fp16")
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def relative_error(result: np.ndarray, reference: np.ndarray) -> float:
+    if result.size != reference.size:
+        return math.inf
+    return float(np.linalg.norm(result.ravel() - reference.ravel()) / np.linalg.norm(reference))
+
+
+def measure(run: runners.Run, reference: np.ndarray, seconds: float) -> dict[str, float]:
+    error = relative_error(run(), reference)
+    times: list[float] = []
+    deadline = time.perf_counter() + 1.5 * seconds
+    while len(times) < 6 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return {"ms": statistics.median(times[len(times) // 3 :]) * 1e3, "error": error}  # the first third warms up
+
+
+def measure_ncnn(stem: Path, example: torch.Tensor, precision: str, reference: np.ndarray, seconds: float) -> dict:
+    with runners.ncnn_vulkan(stem, example, precision) as run:
+        return measure(run, reference, seconds)
+
+
+def run_case(case: str, folder: Path, options: argparse.Namespace) -> dict[str, dict]:
+    model, example = models.build(case)
+    has_cuda = torch.cuda.is_available()
+    with torch.no_grad():
+        reference = model(example).numpy()
+    row = {}
+    for precision in options.precisions:
+        with runners.ours(folder / f"{case}.{precision}.pte", example) as run:
+            row[f"vkdelegate {precision}"] = measure(run, reference, options.seconds)
+        compiles = [False, True] if options.compile and precision == "fp16" else [False]
+        for is_compiled in compiles if has_cuda else []:
+            with runners.cuda_graph(model, example, precision, is_compiled) as run:
+                name = "compiled graph" if is_compiled else "CUDA graph"
+                row[f"{name} {precision}"] = measure(run, reference, options.seconds)
+        if (folder / f"{case}.pt").exists():
+            # ncnn ends its process on some models.
+            with ProcessPoolExecutor(1, SPAWN) as pool:
+                timing = pool.submit(measure_ncnn, folder / case, example, precision, reference, options.seconds)
+                try:
+                    row[f"ncnn {precision}"] = timing.result()
+                except (BrokenProcessPool, RuntimeError):
+                    row[f"ncnn {precision}"] = {"ms": math.nan, "error": math.inf}
+
+    limits = {"fp32": 1e-4}
+    if "fp16" in options.precisions:
+        limits["fp16"] = 2 * (row["CUDA graph fp16"]["error"] if has_cuda else half_error(model, example, reference))
+    for name, cell in row.items():
+        # A peer is held to a looser standard, so that a doubt never counts in our favour.
+        limit = limits[name.split()[-1]]
+        cell["is_right"] = cell["error"] <= (limit if name.startswith("vkdelegate") else max(5 * limit, 0.02))
+    return row
+
+
+def half_error(model: torch.nn.Module, example: torch.Tensor, reference: np.ndarray) -> float:
+    with torch.no_grad():
+        result = copy.deepcopy(model).half()(example.half() if example.is_floating_point() else example)
+    return relative_error(result.float().numpy(), reference)
+
+
+def show(rows: dict[str, dict]) -> None:
+    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+    table = Table("Model", *columns, title=f"Milliseconds, host to host (relative error), on {pick_adapter(None).name}")
+
+    def cell(result: dict | None) -> str:
+        if result is None:
+            return ""
+        return f"{result['ms']:.3f} ({result['error']:.1e})" if result["is_right"] else f"wrong ({result['error']:.1e})"
+
+    for case, row in rows.items():
+        table.add_row(case, *(cell(row.get(name)) for name in columns))
+    console = Console(width=max(Console().width, 22 * len(columns) + 24))
+    console.print(table)
+    for precision in PRECISIONS:
+        pairs = [(row.get(f"vkdelegate {precision}"), row.get(f"CUDA graph {precision}")) for row in rows.values()]
+        ratios = [a["ms"] / b["ms"] for (a, b), case in zip(pairs, rows) if b and case in models.BATCH_ONE]
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            console.print(f"{precision}, batch 1: {mean:.2f} times the CUDA graph's time (worst {max(ratios):.2f})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[*models.BATCH_ONE, *models.BATCHED], help="such as resnet50@32")
+    parser.add_argument("--others", action="store_true", help="add models that no heuristic was fitted to")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (slow)")
+    parser.add_argument("--no-ncnn", action="store_true")
+    parser.add_argument("--seconds", type=float, default=0.5, help="how long to time each cell")
+    parser.add_argument("--folder", type=Path, help="keep the exported files here, and reuse those that exist")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    options = parser.parse_args()
+    cases = [*options.cases, *(models.OTHERS if options.others else ())]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        jobs = [(case, p) for case in cases for p in options.precisions if not (folder / f"{case}.{p}.pte").exists()]
+        if runners.has_ncnn() and not options.no_ncnn:
+            jobs += [(case, "ncnn") for case in cases if case in models.BATCH_ONE]
+        with ProcessPoolExecutor(os.cpu_count(), SPAWN) as pool:
+            for job in [pool.submit(runners.prepare, case, kind, folder) for case, kind in jobs]:
+                job.result()
+        rows = {case: run_case(case, folder, options) for case in cases}
+    show(rows)
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+    if not all(cell["is_right"] for row in rows.values() for name, cell in row.items() if "vkdelegate" in name):
+        raise SystemExit("vkdelegate gave a wrong result")
+
+
+if __name__ == "__main__":
+    main()

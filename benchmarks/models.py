@@ -1,0 +1,63 @@
+"""The benchmark's models, with seeded random weights."""
+
+from collections.abc import Callable
+
+import torch
+
+BATCH_ONE = ("mobilenet_v2", "resnet50", "vit_b16", "minilm", "bert_base", "whisper_tiny_enc")
+BATCHED = ("resnet50@32", "bert_base@32")
+# Models that no heuristic was fitted to.
+OTHERS = ("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "distilbert@4", "vit_s16@2")
+
+_IMAGE = (3, 224, 224)
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x)[0]
+
+
+def _torchvision(name: str) -> torch.nn.Module:
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None  # so that one batch sets the statistics
+    with torch.no_grad():
+        model.train()(torch.randn(8, *_IMAGE))
+    return model
+
+
+def _transformer(name: str, attention: str) -> tuple[torch.nn.Module, Callable[[int], torch.Tensor]]:
+    import transformers as hf
+
+    def ids(batch: int) -> torch.Tensor:
+        return torch.randint(0, 30000, (batch, 128))
+
+    options = {"attn_implementation": attention}
+    if name == "whisper_tiny_enc":
+        return hf.WhisperModel(hf.WhisperConfig(**options)).encoder, lambda batch: torch.randn(batch, 80, 3000)
+    if name == "distilbert":
+        return hf.DistilBertModel(hf.DistilBertConfig(**options)), ids
+    if name in ("minilm", "vit_s16"):
+        options |= {"hidden_size": 384, "intermediate_size": 1536}
+    if name.startswith("vit"):
+        config = hf.ViTConfig(num_labels=1000, num_attention_heads=6 if name == "vit_s16" else 12, **options)
+        return hf.ViTForImageClassification(config), lambda batch: torch.randn(batch, *_IMAGE)
+    config = hf.BertConfig(num_hidden_layers=6 if name == "minilm" else 12, **options)
+    return hf.BertModel(config, add_pooling_layer=False), ids
+
+
+def build(case: str, attention: str = "sdpa") -> tuple[torch.nn.Module, torch.Tensor]:
+    """The model and its input for a case such as "resnet50", or "resnet50@32" for a batch of 32."""
+    name, _, batch = case.partition("@")
+    torch.manual_seed(0)
+    if name in ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc"):
+        model, example = _transformer(name, attention)
+        return FirstOutput(model).eval(), example(int(batch or 1))
+    return _torchvision(name).eval(), torch.randn(int(batch or 1), *_IMAGE)

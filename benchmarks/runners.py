@@ -1,0 +1,96 @@
+"""The runtimes that the benchmark compares. Each gives a function from a host input to a host result."""
+
+import copy
+import importlib.util
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from models import build
+
+from vkdelegate.backend import export
+from vkdelegate.runtime import load
+
+Run = Callable[[], np.ndarray]
+
+
+def has_ncnn() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("ncnn", "pnnx"))
+
+
+def prepare(case: str, kind: str, folder: Path) -> None:
+    """Write a case's file for our "fp32" or "fp16", or for "ncnn". This is slow, and needs no GPU."""
+    torch.set_num_threads(2)
+    if kind != "ncnn":
+        model, example = build(case)
+        export(model, (example,), folder / f"{case}.{kind}.pte", precision=kind)
+        return
+    import pnnx
+
+    model, example = build(case, attention="eager")
+    with torch.no_grad():
+        torch.jit.trace(model, example, check_trace=False).save(str(folder / f"{case}.pt"))
+    shape = f"inputshape=[{','.join(map(str, example.shape))}]{'f32' if example.is_floating_point() else 'i64'}"
+    converter = Path(pnnx.__file__).with_name("pnnx")
+    subprocess.run([converter, f"{case}.pt", shape, "fp16=0"], cwd=folder, capture_output=True, check=False)
+
+
+@contextmanager
+def ours(path: Path, example: torch.Tensor) -> Iterator[Run]:
+    array = example.numpy()
+    with load(path) as program:
+        yield lambda: program.run(array)[0]
+
+
+@contextmanager
+def cuda_graph(model: torch.nn.Module, example: torch.Tensor, precision: str, compiles: bool) -> Iterator[Run]:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    model, on_device = copy.deepcopy(model).cuda(), example.cuda()
+    if precision == "fp16":
+        model = model.half().to(memory_format=torch.channels_last)
+    forward = torch.compile(model) if compiles else model
+
+    def step() -> torch.Tensor:
+        x = on_device.half() if precision == "fp16" and on_device.is_floating_point() else on_device
+        is_image = precision == "fp16" and x.dim() == 4
+        return forward(x.contiguous(memory_format=torch.channels_last) if is_image else x).float()
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.no_grad():
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            result = step()
+
+    def run() -> np.ndarray:
+        on_device.copy_(example)
+        graph.replay()
+        return result.cpu().numpy()
+
+    yield run
+    torch.compiler.reset()
+
+
+@contextmanager
+def ncnn_vulkan(stem: Path, example: torch.Tensor, precision: str) -> Iterator[Run]:
+    import ncnn
+
+    array = example[0].numpy() if example.is_floating_point() else example[0].int().numpy()
+    with ncnn.Net() as net:
+        net.opt.use_vulkan_compute = True
+        net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = precision == "fp16"
+        if net.load_param(f"{stem}.ncnn.param") or net.load_model(f"{stem}.ncnn.bin"):
+            raise RuntimeError("ncnn cannot load the model")
+
+        def run() -> np.ndarray:
+            with net.create_extractor() as extractor:
+                extractor.input("in0", ncnn.Mat(array))
+                return np.array(extractor.extract("out0")[1])
+
+        yield run

@@ -1,0 +1,86 @@
+"""Loads a Hugging Face model, and works out inputs to trace it with."""
+
+import inspect
+import logging
+from typing import Any
+
+import torch
+import transformers
+from torch.export import Dim, ExportedProgram
+
+from vkdelegate.backend.exporter import capture
+from vkdelegate.serialization.errors import ExportError
+
+_log = logging.getLogger("vkdelegate")
+_DEFAULT_LONGEST_TEXT = 512
+_DEFAULT_SAMPLES = 16000
+
+
+class _TensorOutputs(torch.nn.Module):
+    """Takes the inputs by position, and returns a plain tuple without caches."""
+
+    def __init__(self, model: Any, names: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        # torch.export names a program's inputs after the parameters of `forward`.
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        signature = inspect.Signature(parameters)
+
+        def forward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+            outputs = self.model(**signature.bind(*args, **kwargs).arguments, return_dict=True)
+            return tuple(value for value in outputs.values() if isinstance(value, torch.Tensor))
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def _load(name: str) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        architecture = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+        model = architecture.from_pretrained(name, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise ExportError(
+            f"cannot load '{name}'. Give a .pt2 file, or a Hugging Face model's name or folder. {error}"
+        ) from error
+    model.config.use_cache = False
+    if model.config.is_encoder_decoder and model.main_input_name != "pixel_values":
+        _log.warning("%s has an encoder and a decoder; exporting the encoder", name)
+        return model.get_encoder().eval()
+    return model.eval()
+
+
+def _text_inputs(name: str, model: Any, batch: int, length: int | None) -> tuple[dict[str, torch.Tensor], int]:
+    limit = getattr(model.config, "max_position_embeddings", None) or length or _DEFAULT_LONGEST_TEXT
+    if length and length > limit:
+        raise ExportError(f"{name} takes at most {limit} tokens. Give a smaller --length")
+    longest = length or min(limit, _DEFAULT_LONGEST_TEXT)
+    names = ["input_ids", "attention_mask"]
+    if getattr(model.config, "type_vocab_size", 1) > 1:
+        names.append("token_type_ids")
+    return {key: torch.ones(batch, min(longest, 11), dtype=torch.int64) for key in names}, longest
+
+
+def _signal_shape(name: str, model: Any, length: int | None) -> tuple[int, ...]:
+    config = model.config
+    if model.main_input_name == "pixel_values":
+        size = length or getattr(config, "image_size", 224)
+        return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
+        return (config.num_mel_bins, length or 2 * config.max_source_positions)
+    if model.main_input_name == "input_values":
+        return (length or _DEFAULT_SAMPLES,)
+    raise ExportError(f"cannot guess the inputs of {name}. Call vkdelegate.backend.export with example inputs")
+
+
+def capture_pretrained(name: str, batch: int, length: int | None) -> ExportedProgram:
+    """Any batch up to `batch` runs, and so does any text up to `length` tokens."""
+    transformers.logging.disable_progress_bar()
+    model = _load(name)
+    dynamic = {0: Dim("batch", min=1, max=batch)} if batch > 1 else {}
+    if model.main_input_name == "input_ids":
+        inputs, longest = _text_inputs(name, model, min(batch, 2), length)
+        dynamic |= {1: Dim("length", min=1, max=longest)} if longest > 1 else {}
+    else:
+        inputs = {model.main_input_name: torch.zeros(min(batch, 2), *_signal_shape(name, model, length))}
+    return capture(_TensorOutputs(model, list(inputs)), inputs.values(), None, [dynamic] * len(inputs))
