@@ -19,6 +19,7 @@ import numpy as np
 from vkdelegate.compiler.planner import compile_graph
 from vkdelegate.runtime.executable import Executable
 from vkdelegate.runtime.vulkan.device import Scope, open_device
+from vkdelegate.runtime.vulkan.pipelines import create_pipelines
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.graph import Graph, Value, decode_graph
@@ -58,21 +59,23 @@ def time_choice(path: Path, rank: int, gpu_lock) -> dict:
 
     plan = compile_graph(graph, toolchain.restrict(device.adapter.target), toolchain, choose=choose)
     inputs = [random_array(value) for value in graph.inputs]
+    data = {key: random_array(value).reshape(-1).data for key, value in weights.items()}
     with Scope(device) as scope:
-        executable = Executable(plan, Weights(scope, lambda key: random_array(weights[key]).reshape(-1).data))
-        with gpu_lock:
-            runs = []
-            for _ in range(20):
-                start = time.perf_counter()
-                outputs = executable.run(inputs)
-                runs.append(time.perf_counter() - start)
-            seconds = executable.time_dispatches(inputs, 15)
+        create_pipelines(scope, plan.shaders, [shader.name for shader in plan.shaders], None)  # fills the cache
+    with gpu_lock, Scope(device) as scope:
+        executable = Executable(plan, Weights(scope, data.__getitem__))
+        runs = []
+        for _ in range(10):
+            start = time.perf_counter()
+            outputs = executable.run(inputs)
+            runs.append(time.perf_counter() - start)
+        seconds = executable.time_dispatches(inputs, 9)
     kernels = [(d.label, plan.shaders[d.shader].name, s * 1e6) for d, s in zip(plan.dispatches, seconds)]
     return {"model": path.stem, "rank": rank, "ms": np.median(runs) * 1e3, "kernels": kernels, "output": outputs[0]}
 
 
 def report(results: list[dict]) -> None:
-    default, reference = results[0], results[0]["output"]
+    default, reference = results[0], results[0]["output"].astype(np.float64)
     for result in results:
         result["error"] = float(np.linalg.norm(result.pop("output") - reference) / np.linalg.norm(reference))
     best = [min(timings, key=lambda timing: timing[2]) for timings in zip(*(r["kernels"] for r in results))]

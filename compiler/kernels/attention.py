@@ -18,6 +18,8 @@ MAX_KEYS = 32768
 class _Tiling:
     """Shared memory is counted in 16-byte vectors."""
 
+    rows: int
+    columns: int
     threads: int
     vector_elements: int
     key_vectors: int
@@ -31,48 +33,52 @@ def _round_up(value: Dim, multiple: int) -> int:
 
 
 def _tiling(job: Job, variant: Variant) -> _Tiling | None:
-    target, rows, columns = job.target, variant["rows"], variant["columns"]
+    target = job.target
     key_size, value_size = (values.shape[3] for values in job.kernel.root.fields[1:3])
     if variant.template == "attention_cooperative":
-        block = target.matrix_shape[0]
-        if (
-            len(set(target.matrix_shape)) > 1
-            or target.subgroup_size % block
-            or columns % (8 * target.subgroup_size // block)
-        ):
+        block, splits = target.matrix_shape[0], variant["splits"]
+        rows, own_columns = variant["query_blocks"] * block, variant["key_blocks"] * block
+        lanes = target.subgroup_size // block
+        if len(set(target.matrix_shape)) > 1 or not lanes or own_columns % (8 * lanes):
             return None
         keys, values = _round_up(key_size, block) // 8, _round_up(value_size, block) // 8
-        tile = max(rows * (keys + 1), columns * (keys + values + 2))
-        other = rows * (columns // 4 + columns // 8 + 2) + rows // 4
-        tiles = _Tiling(rows // block * target.subgroup_size, 8, keys, values, tile, other)
+        tile = max(rows * (keys + 1), splits * own_columns * (keys + values + 2))
+        other = splits * rows * (own_columns // 4 + 2)
+        tiles = _Tiling(rows, splits * own_columns, splits * rows * lanes, 8, keys, values, tile, other)
     else:
+        rows, columns = variant["rows"], variant["columns"]
         threads = rows // 4 * variant["lanes"]
         if "subgroups" in variant.features and threads % target.subgroup_size:
             return None
         keys, values = upper(key_size) // 4, _round_up(value_size, 4 * variant["lanes"]) // 4
         tile = rows * (keys + 1) + columns * (max(keys, values) + 1)
         exchange = 2 * threads if variant["lanes"] > job.shuffle_span(variant) else 0
-        tiles = _Tiling(threads, 4, keys, values, tile, columns * (rows // 4 + 1) + exchange)
+        tiles = _Tiling(rows, columns, threads, 4, keys, values, tile, columns * (rows // 4 + 1) + exchange)
     shared_bytes = (tiles.tile_vectors + tiles.other_vectors) * 16
     return tiles if tiles.threads <= target.max_invocations and shared_bytes <= target.max_shared_bytes else None
 
 
-def _groups(job: Job, variant: Variant) -> Dim:
+def _groups(job: Job, tiles: _Tiling) -> Dim:
     batch, queries, heads, _ = job.kernel.root.tensor.shape
-    return batch * heads * ceil_div(queries, variant["rows"])
+    return batch * heads * ceil_div(queries, tiles.rows)
+
+
+def _estimated_time(job: Job, tiles: _Tiling) -> float:
+    keys = upper(job.kernel.root.fields[1].shape[2])
+    waves = math.ceil(upper(_groups(job, tiles)) / job.target.compute_units)
+    return waves * math.ceil(keys / tiles.columns) * (tiles.columns * (tiles.rows + 32) + 2048)
 
 
 def candidates(job: Job) -> list[Variant]:
     templates = ("attention_cooperative", "attention_shared") if job.kernel.root.allows_half else ("attention_shared",)
 
-    def rank(variant: Variant) -> tuple[int, bool, int, float]:
-        # Tall tiles read the keys fewer times, as long as there are enough of them for the device.
-        fill = upper(_groups(job, variant)) / job.target.compute_units
-        cost = (1 if fill >= 0.5 else -math.log(fill) + 1) - variant["rows"] / 1024
-        return templates.index(variant.template), "subgroups" not in variant.features, -variant["columns"], cost
-
-    variants = [variant for template in templates for variant in supported_variants(template, job.target)]
-    return sorted((variant for variant in variants if _tiling(job, variant)), key=rank)
+    ranks = {
+        variant: (preference, "subgroups" not in variant.features, _estimated_time(job, tiles))
+        for preference, template in enumerate(templates)
+        for variant in supported_variants(template, job.target)
+        if (tiles := _tiling(job, variant))
+    }
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
@@ -86,6 +92,8 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         hooks.load("load_bias", bias[0], 8 if is_cooperative else 1)
     hooks.store(tiles.vector_elements)
     constants: dict[str, Dim | str] = {
+        "ROWS": tiles.rows,
+        "COLUMNS": tiles.columns,
         "QUERIES": root.shape[1],
         "HEADS": root.shape[2],
         "VALUE_SIZE": root.shape[3],
@@ -99,5 +107,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     }
     options = {"is_causal": root.is_causal, "has_bias": bool(bias), "shuffle_span": job.shuffle_span(variant)}
     if is_cooperative:
-        constants["BLOCK"] = job.target.matrix_shape[0]
-    return Launch(_groups(job, variant), tiles.threads, 4 * upper(root.numel * key.shape[2]), constants, options)
+        block = job.target.matrix_shape[0]
+        chunks = variant["key_blocks"] * block * block // (8 * job.target.subgroup_size)
+        options |= {"block": block, "value_blocks": tiles.value_vectors * 8 // block, "chunks": chunks}
+    return Launch(_groups(job, tiles), tiles.threads, 4 * upper(root.numel * key.shape[2]), constants, options)

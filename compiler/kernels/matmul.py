@@ -11,15 +11,18 @@ from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant, supported_variants
 
 
+_SMALL_SHARED_VECTORS = 1024
+
+
 @dataclass(frozen=True)
 class Tiling:
     """What follows from a variant on a target. Shared memory is counted in 16-byte vectors."""
 
     is_cooperative: bool
     block: tuple[int, ...]
+    tile: tuple[int, ...]
     threads: int
     step_vectors: int
-    stages: int
     passes: int
     shared_vectors: int
 
@@ -28,33 +31,34 @@ class Tiling:
 def tiling(variant: Variant, target: Target) -> Tiling | None:
     """None if the variant does not fit the target."""
     is_cooperative = variant.template == "matmul_cooperative"
-    tile_m, tile_n, tile_k, slices = (variant[name] for name in ("tile_m", "tile_n", "tile_k", "slices"))
-    block = target.matrix_shape if is_cooperative else (4, 4, 4)
+    block, slices = target.matrix_shape if is_cooperative else (4, 4, 4), variant["slices"]
+    tile = tile_m, tile_n, tile_k = tuple(variant[f"tile_{axis}"] * size for axis, size in zip("mnk", block))
     grid = (variant["grid_m"], variant["grid_n"], slices)
     threads = math.prod(grid) * (target.subgroup_size if is_cooperative else 1)
     step_vectors = tile_k // (8 if is_cooperative else 4)
-    if any(tile % (workers * size) for tile, workers, size in zip((tile_m, tile_n, tile_k), grid, block)):
-        return None
     if threads > target.max_invocations or threads % step_vectors:
         return None
 
-    rows, room = tile_m + tile_n, target.max_shared_bytes // 16
-    stage = rows * step_vectors + (rows if is_cooperative else rows // 4)
-    stages = 2 if 2 * stage <= room else 1
-    blocks_m = tile_m // (grid[0] * block[0])
-    for passes in (count for count in range(1, blocks_m + 1) if blocks_m % count == 0):
-        needed = max(stages * stage, slices * tile_m // passes * (tile_n // 4 + 1))
-        if needed <= room:
-            return Tiling(is_cooperative, block, threads, step_vectors, stages, passes, needed)
-    return None
+    rows, blocks_m = tile_m + tile_n, tile_m // (grid[0] * block[0])
+    operands = variant["stages"] * (rows * step_vectors + (rows if is_cooperative else rows // 4))
+    # Results reuse the operands' memory, in several passes if they are larger.
+    results = slices * tile_m * (tile_n // 4 + 1)
+    counts = (count for count in range(1, blocks_m) if blocks_m % count == 0)
+    passes = next((count for count in counts if results // count <= max(operands, _SMALL_SHARED_VECTORS)), blocks_m)
+    needed = max(operands, results // passes)
+    if needed * 16 > target.max_shared_bytes:
+        return None
+    return Tiling(is_cooperative, block, tile, threads, step_vectors, passes, needed)
 
 
 def estimated_time(variant: Variant, tiles: Tiling, sizes: tuple[int, ...], units: int) -> float:
     batch, m, n, k = sizes
-    tile_m, tile_n, tile_k = variant["tile_m"], variant["tile_n"], variant["tile_k"]
+    tile_m, tile_n, tile_k = tiles.tile
     waves = math.ceil(batch * math.ceil(m / tile_m) * math.ceil(n / tile_n) / units)
     steps = math.ceil(k / tile_k)
-    return float(waves * steps * tile_k * (tile_m + tile_n) + steps * 4096)
+    return float(
+        waves * (steps * tile_k * (tile_m + tile_n + tile_m * tile_n / 64) + 4 * tile_m * tile_n) + steps * 2048
+    )
 
 
 def candidates(job: Job) -> list[Variant]:
@@ -84,12 +88,10 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         **dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K"), tiles.block)),
         "M": m,
         "N": n,
-        "K_VECTORS": k // (variant["tile_k"] // tiles.step_vectors),
+        "K_VECTORS": k // (tiles.tile[2] // tiles.step_vectors),
         "STEP_VECTORS": tiles.step_vectors,
-        "STAGES": tiles.stages,
-        "PASSES": tiles.passes,
         "SHARED_VECTORS": tiles.shared_vectors,
         "WIDTH": width,
     }
-    groups = batch * ceil_div(m, variant["tile_m"]) * ceil_div(n, variant["tile_n"])
-    return Launch(groups, tiles.threads, 2 * upper(batch * m * n * k), constants)
+    groups = batch * ceil_div(m, tiles.tile[0]) * ceil_div(n, tiles.tile[1])
+    return Launch(groups, tiles.threads, 2 * upper(batch * m * n * k), constants, {"passes": tiles.passes})

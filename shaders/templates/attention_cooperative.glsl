@@ -1,7 +1,9 @@
-{# Each subgroup owns BLOCK queries. The layout of a cooperative matrix is opaque, so scores pass through
-   shared memory for the softmax, where LANES threads take each row. #}
+{# Each subgroup owns BLOCK queries, and one of SPLITS parts of each step's keys; the parts meet at the end.
+   The layout of a cooperative matrix is opaque, so scores pass through shared memory for the softmax, where
+   a few threads take each row, in chunks of 8. #}
 {% extends "attention_frame.glsl" %}
 {% block core %}
+#define BLOCK {{ block }}
 #define MatrixA coopmat<float16_t, gl_ScopeSubgroup, BLOCK, BLOCK, gl_MatrixUseA>
 #define MatrixB coopmat<float16_t, gl_ScopeSubgroup, BLOCK, BLOCK, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, BLOCK, BLOCK, gl_MatrixUseAccumulator>
@@ -9,19 +11,27 @@
 #define BY_COLUMN gl_CooperativeMatrixLayoutColumnMajor
 
 #define KEY_BLOCKS (KEY_VECTORS * 8 / BLOCK)
-#define VALUE_BLOCKS (VALUE_VECTORS * 8 / BLOCK)
+#define VALUE_BLOCKS {{ value_blocks }}
 #define VALUES_BASE (COLUMNS * KEY_ROW)
-#define LANES (SUBGROUP / BLOCK)
-#define CHUNKS (COLUMNS / 8 / LANES)
-#define SCORE_ROW (COLUMNS / 4 + 1)
-#define WEIGHT_ROW (COLUMNS / 8 + 1)
+#define SPLITS {{ splits }}
+#define OWN_BLOCKS {{ key_blocks }}
+#define CHUNKS {{ chunks }}
+#define EACH_SCORE [[unroll]] for (int c = 0; c < CHUNKS; c++) [[unroll]] for (int i = 0; i < 8; i++)
+#define SCORE_ROW (OWN_BLOCKS * BLOCK / 4 + 1)
 
-shared vec4 scores[ROWS * SCORE_ROW];
-shared uvec4 weights[ROWS * WEIGHT_ROW];
-shared float row_scales[ROWS];
+// A row holds its scores, then its weights as halves, and in the end its outputs.
+shared uvec4 scores[SPLITS * ROWS * SCORE_ROW];
+shared float row_scales[SPLITS * ROWS];
+shared vec2 row_totals[SPLITS * ROWS];
+
+// Unlike subgroupBarrier, this does not wait for the loads that are on their way from buffers.
+void exchange() {
+  controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+}
 
 void read_chunk(int row, int chunk, out float values[8]) {
-  const vec4 low = scores[row * SCORE_ROW + chunk * 2], high = scores[row * SCORE_ROW + chunk * 2 + 1];
+  const int place = row * SCORE_ROW + chunk * 2;
+  const vec4 low = uintBitsToFloat(scores[place]), high = uintBitsToFloat(scores[place + 1]);
   values = float[](low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
 }
 {% endblock %}
@@ -30,11 +40,11 @@ void read_chunk(int row, int chunk, out float values[8]) {
   const int first_row = int(gl_SubgroupID) * BLOCK;
   const int row = first_row + umod(int(gl_SubgroupInvocationID), BLOCK);
   const int first_chunk = udiv(int(gl_SubgroupInvocationID), BLOCK) * CHUNKS;
-  const int query = first_query + row;
+  const int query = first_query + umod(row, ROWS), split_start = udiv(first_row, ROWS) * OWN_BLOCKS * BLOCK;
 
   MatrixA queries[KEY_BLOCKS];
   [[unroll]] for (int d = 0; d < KEY_BLOCKS; d++) {
-    coopMatLoad(queries[d], tile, first_row * KEY_ROW + d * BLOCK / 8, KEY_ROW, BY_ROW);
+    coopMatLoad(queries[d], tile, umod(first_row, ROWS) * KEY_ROW + d * BLOCK / 8, KEY_ROW, BY_ROW);
   }
   Sums outputs[VALUE_BLOCKS];
   [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) outputs[d] = Sums(0.0);
@@ -45,44 +55,46 @@ void read_chunk(int row, int chunk, out float values[8]) {
     share_key(0);
     share_value(VALUES_BASE);
     barrier();
-    if (first_key + COLUMNS < end) {
+    if (KEYS > COLUMNS) {
       fetch_key(batch, head, first_key + COLUMNS);
       fetch_value(batch, head, first_key + COLUMNS);
     }
 
-    [[unroll]] for (int j = 0; j < COLUMNS / BLOCK; j++) {
+    [[unroll]] for (int j = 0; j < OWN_BLOCKS; j++) {
       Sums products = Sums(0.0);
       [[unroll]] for (int d = 0; d < KEY_BLOCKS; d++) {
         MatrixB keys;
-        coopMatLoad(keys, tile, j * BLOCK * KEY_ROW + d * BLOCK / 8, KEY_ROW, BY_COLUMN);
+        coopMatLoad(keys, tile, (split_start + j * BLOCK) * KEY_ROW + d * BLOCK / 8, KEY_ROW, BY_COLUMN);
         products = coopMatMulAdd(queries[d], keys, products);
       }
       coopMatStore(products, scores, first_row * SCORE_ROW + j * BLOCK / 4, SCORE_ROW, BY_ROW);
     }
-    subgroupBarrier();
+    exchange();
 
-    float s[CHUNKS][8], new_largest = largest;
-    [[unroll]] for (int c = 0; c < CHUNKS; c++) {
-      const int key = first_key + (first_chunk + c) * 8;
-      read_chunk(row, first_chunk + c, s[c]);
-      [[unroll]] for (int i = 0; i < 8; i++) s[c][i] *= SCALE;
+    const int own_key = first_key + split_start + first_chunk * 8;
+    float s[CHUNKS][8];
+    [[unroll]] for (int c = 0; c < CHUNKS; c++) read_chunk(row, first_chunk + c, s[c]);
+    EACH_SCORE s[c][i] *= SCALE;
 {% if has_bias %}
-      float bias[8];
-      load_bias(batch, head, min(query, QUERIES - 1), udiv(min(key, KEYS - 1), 8), bias);
-      [[unroll]] for (int i = 0; i < 8; i++) s[c][i] += bias[i];
+    float bias[CHUNKS][8];
+{% for c in range(chunks) %}
+    load_bias(batch, head, min(query, QUERIES - 1), udiv(min(own_key + {{ c * 8 }}, KEYS - 1), 8), bias[{{ c }}]);
+{% endfor %}
+    EACH_SCORE s[c][i] += bias[c][i];
 {% endif %}
-      // Only the last block of keys, and one on the diagonal, has any to hide.
-      if (!is_visible(first_query, first_key + COLUMNS - 1)) {
-        [[unroll]] for (int i = 0; i < 8; i++) s[c][i] = is_visible(query, key + i) ? s[c][i] : -INFINITY;
-      }
-      [[unroll]] for (int i = 0; i < 8; i++) new_largest = max(new_largest, s[c][i]);
+    // Only the last block of keys, and one on the diagonal, has any to hide.
+    if (!is_visible(first_query, first_key + COLUMNS - 1)) {
+      EACH_SCORE s[c][i] = is_visible(query, own_key + c * 8 + i) ? s[c][i] : -INFINITY;
     }
+    float new_largest = largest;
+    EACH_SCORE new_largest = max(new_largest, s[c][i]);
     [[unroll]] for (int distance = BLOCK; distance < SUBGROUP; distance *= 2) {
       new_largest = max(new_largest, subgroupShuffleXor(new_largest, distance));
     }
     const float shift = reference(new_largest), rescale = exp(largest - shift);
     largest = new_largest;
     sum *= rescale;
+    exchange();
     [[unroll]] for (int c = 0; c < CHUNKS; c++) {
       uvec4 halves;
       [[unroll]] for (int i = 0; i < 4; i++) {
@@ -90,40 +102,60 @@ void read_chunk(int row, int chunk, out float values[8]) {
         sum += low + high;
         halves[i] = pack_halves(low, high);
       }
-      weights[row * WEIGHT_ROW + first_chunk + c] = halves;
+      scores[row * SCORE_ROW + first_chunk + c] = halves;
     }
     if (first_chunk == 0) row_scales[row] = rescale;
-    subgroupBarrier();
+    exchange();
 
     // A stride of zero repeats the column of row scales.
     Sums scales;
     coopMatLoad(scales, row_scales, first_row, 0, BY_COLUMN);
     [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) outputs[d] *= scales;
-    [[unroll]] for (int j = 0; j < COLUMNS / BLOCK; j++) {
-      MatrixA block_weights;
-      coopMatLoad(block_weights, weights, first_row * WEIGHT_ROW + j * BLOCK / 8, WEIGHT_ROW, BY_ROW);
+    [[unroll]] for (int j = 0; j < OWN_BLOCKS; j++) {
+      MatrixA weights;
+      coopMatLoad(weights, scores, first_row * SCORE_ROW + j * BLOCK / 8, SCORE_ROW, BY_ROW);
       [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) {
         MatrixB values;
-        coopMatLoad(values, tile, VALUES_BASE + j * BLOCK * VALUE_ROW + d * BLOCK / 8, VALUE_ROW, BY_ROW);
-        outputs[d] = coopMatMulAdd(block_weights, values, outputs[d]);
+        coopMatLoad(values, tile, VALUES_BASE + (split_start + j * BLOCK) * VALUE_ROW + d * BLOCK / 8, VALUE_ROW, BY_ROW);
+        outputs[d] = coopMatMulAdd(weights, values, outputs[d]);
       }
     }
   }
 
   [[unroll]] for (int distance = BLOCK; distance < SUBGROUP; distance *= 2) sum += subgroupShuffleXor(sum, distance);
-  [[unroll]] for (int first_block = 0; first_block < VALUE_BLOCKS; first_block += COLUMNS / BLOCK) {
-    subgroupBarrier();
-    [[unroll]] for (int d = first_block; d < min(first_block + COLUMNS / BLOCK, VALUE_BLOCKS); d++) {
-      coopMatStore(outputs[d], scores, first_row * SCORE_ROW + (d - first_block) * BLOCK / 4, SCORE_ROW, BY_ROW);
-    }
-    subgroupBarrier();
-    [[unroll]] for (int c = 0; c < CHUNKS; c++) {
-      const int vector = first_block * BLOCK / 8 + first_chunk + c;
-      if (query >= QUERIES || vector * 8 >= VALUE_SIZE) continue;
-      float values[8];
-      read_chunk(row, first_chunk + c, values);
-      [[unroll]] for (int i = 0; i < 8; i++) values[i] *= normalizer(sum);
+  if (first_chunk == 0) row_totals[row] = vec2(largest, sum);
+  barrier();
+
+  // Each split's share of the result.
+  float shares[SPLITS], total = 0.0;
+  [[unroll]] for (int n = 0; n < SPLITS; n++) largest = max(largest, row_totals[n * ROWS + umod(row, ROWS)].x);
+  [[unroll]] for (int n = 0; n < SPLITS; n++) {
+    const vec2 totals = row_totals[n * ROWS + umod(row, ROWS)];
+    shares[n] = exp(totals.x - reference(largest));
+    total += shares[n] * totals.y;
+  }
+  [[unroll]] for (int n = 0; n < SPLITS; n++) shares[n] *= normalizer(total);
+
+  // The outputs leave through `scores`, as many blocks at a time as it holds. The splits take turns to store.
+{% for blocks in range(value_blocks) | batch(key_blocks) %}
+{% for d in blocks %}
+  coopMatStore(outputs[{{ d }}], scores, first_row * SCORE_ROW + {{ loop.index0 }} * BLOCK / 4, SCORE_ROW, BY_ROW);
+{% endfor %}
+  barrier();
+  [[unroll]] for (int c = 0; c < CHUNKS; c++) {
+    const int vector = {{ blocks[0] }} * BLOCK / 8 + first_chunk + c;
+    const bool has_turn = udiv(first_row, ROWS) == ({{ loop.index0 }} * CHUNKS + c) % SPLITS;
+    if (has_turn && query < QUERIES && vector * 8 < VALUE_SIZE) {
+      float values[8] = float[](0, 0, 0, 0, 0, 0, 0, 0), part[8];
+      [[unroll]] for (int n = 0; n < SPLITS; n++) {
+        read_chunk(n * ROWS + umod(row, ROWS), first_chunk + c, part);
+        [[unroll]] for (int i = 0; i < 8; i++) values[i] += part[i] * shares[n];
+      }
       store(batch, query, head, vector, values);
     }
   }
+{% if not loop.last %}
+  barrier();
+{% endif %}
+{% endfor %}
 {% endblock %}

@@ -3,7 +3,8 @@
 {% extends "kernel.glsl" %}
 
 {# Defines fetch_<name>, which reads `rows` rows into registers, and share_<name>, which puts them in `tile`.
-   Rows past `limit` and vectors past the head's end are zero. #}
+   Vectors past the head's end are zero. Rows past `limit` repeat the last one, because a branch here would
+   make the thread wait for its loads. #}
 {% macro loader(name, rows, vectors, real_vectors, limit) %}
 #define LOADS_{{ name }} (({{ rows }} * {{ vectors }} + THREADS - 1) / THREADS)
 uvec4 next_{{ name }}[LOADS_{{ name }}];
@@ -11,22 +12,20 @@ uvec4 next_{{ name }}[LOADS_{{ name }}];
 void fetch_{{ name }}(int batch, int head, int first) {
   [[unroll]] for (int i = 0; i < LOADS_{{ name }}; i++) {
     const int row = udiv(i * THREADS + thread, {{ vectors }}), vector = umod(i * THREADS + thread, {{ vectors }});
-    const bool is_inside = row < {{ rows }} && first + row < {{ limit }} && vector < {{ real_vectors }};
-    next_{{ name }}[i] = is_inside ? load_{{ name }}(batch, head, first + row, vector) : uvec4(0);
+    next_{{ name }}[i] = load_{{ name }}(batch, head, min(first + row, {{ limit }} - 1), min(vector, {{ real_vectors }} - 1));
   }
 }
 
 void share_{{ name }}(int base) {
   [[unroll]] for (int i = 0; i < LOADS_{{ name }}; i++) {
     const int row = udiv(i * THREADS + thread, {{ vectors }}), vector = umod(i * THREADS + thread, {{ vectors }});
-    if (row < {{ rows }}) tile[base + row * ({{ vectors }} + 1) + vector] = next_{{ name }}[i];
+    const uvec4 contents = {{ real_vectors }} == {{ vectors }} || vector < {{ real_vectors }} ? next_{{ name }}[i] : uvec4(0);
+    if ({{ rows }} * {{ vectors }} % THREADS == 0 || row < {{ rows }}) tile[base + row * ({{ vectors }} + 1) + vector] = contents;
   }
 }
 {% endmacro %}
 
 {% block declarations %}
-#define ROWS {{ rows }}
-#define COLUMNS {{ columns }}
 #define KEY_ROW (KEY_VECTORS + 1)
 #define VALUE_ROW (VALUE_VECTORS + 1)
 

@@ -24,10 +24,9 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
   vec4 largest = vec4(-INFINITY), sum[1] = vec4[](vec4(0.0));
 
   for (int first_key = 0; first_key < end; first_key += COLUMNS) {
-    const bool has_next = first_key + COLUMNS < end;
     share_key(KEYS_BASE);
     barrier();
-    if (has_next) fetch_key(batch, head, first_key + COLUMNS);
+    fetch_key(batch, head, first_key + COLUMNS);
 
     vec4 s[OWN_KEYS];
     [[unroll]] for (int j = 0; j < OWN_KEYS; j++) s[j] = vec4(0.0);
@@ -69,7 +68,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
     barrier();
     share_value(KEYS_BASE);
     barrier();
-    if (has_next) fetch_value(batch, head, first_key + COLUMNS);
+    fetch_value(batch, head, first_key + COLUMNS);
     [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
       [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] *= rescale[r];
     }

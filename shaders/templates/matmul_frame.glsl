@@ -2,15 +2,17 @@
 
    A workgroup owns a TILE_M x TILE_N tile and walks K in steps. Its workers (subgroups or threads, as the
    core decides) form a GRID_M x GRID_N x SLICES grid. Slices split each step's K between them, which keeps
-   a small tile busy. A core defines row_start, clear, multiply and stage_results. #}
+   a small tile busy. A core defines B_ORDER, row_start, clear, multiply and stage_results. #}
 {% extends "kernel.glsl" %}
 {% block declarations %}
-#define TILE_M {{ tile_m }}
-#define TILE_N {{ tile_n }}
+#define TILE_M ({{ tile_m }} * BLOCK_M)
+#define TILE_N ({{ tile_n }} * BLOCK_N)
 #define GRID_M {{ grid_m }}
 #define GRID_N {{ grid_n }}
 #define SLICES {{ slices }}
 #define DEPTH {{ depth }}
+#define STAGES {{ stages }}
+#define PASSES {{ passes }}
 
 // Each worker holds BLOCKS_M x BLOCKS_N blocks of results, interleaved with those of its neighbours.
 #define BLOCKS_M (TILE_M / (GRID_M * BLOCK_M))
@@ -52,26 +54,25 @@ void share(int base, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   }
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
     const int n = row + i * LOAD_ROWS;
-    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[base + row_start(TILE_M + n) + k] = b[i];
+    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[base + row_start(TILE_M + n) + k] = b[i].B_ORDER;
   }
 }
 
-void store_results(int batch, int first_m, int first_n) {
-  const int columns = TILE_N / WIDTH;
-  [[unroll]] for (int round = 0; round < (PASS_ROWS * columns + THREADS - 1) / THREADS; round++) {
-    const int item = round * THREADS + thread;
-    const int row = udiv(item, columns), column = umod(item, columns) * WIDTH;
-    if (row >= PASS_ROWS || first_m + row >= M || first_n + column >= N) continue;
-    float values[WIDTH];
-    [[unroll]] for (int part = 0; part < WIDTH / 4; part++) {
-      vec4 sum = uintBitsToFloat(tile[result_at(0, row, column) + part]);
-      [[unroll]] for (int slice = 1; slice < SLICES; slice++) {
-        sum += uintBitsToFloat(tile[result_at(slice, row, column) + part]);
-      }
-      [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = sum[i];
+// Threads past an edge repeat the last element. With no branch, the loads of all rounds overlap.
+void store_results(int batch, int first_m, int first_n, int round) {
+  const int columns = TILE_N / WIDTH, item = round * THREADS + thread;
+  if ((PASS_ROWS * columns) % THREADS != 0 && item >= PASS_ROWS * columns) return;
+  const int row = min(udiv(item, columns), M - 1 - first_m);
+  const int column = min(umod(item, columns), udiv(N - 1 - first_n, WIDTH)) * WIDTH;
+  float values[WIDTH];
+  [[unroll]] for (int part = 0; part < WIDTH / 4; part++) {
+    vec4 sum = uintBitsToFloat(tile[result_at(0, row, column) + part]);
+    [[unroll]] for (int slice = 1; slice < SLICES; slice++) {
+      sum += uintBitsToFloat(tile[result_at(slice, row, column) + part]);
     }
-    store(batch, first_m + row, udiv(first_n + column, WIDTH), values);
+    [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = sum[i];
   }
+  store(batch, first_m + row, udiv(first_n + column, WIDTH), values);
 }
 {% endblock %}
 
@@ -83,29 +84,34 @@ void store_results(int batch, int first_m, int first_n) {
   const int first_n = (M < N ? udiv(place, tiles_m) : umod(place, tiles_n)) * TILE_N;
   const int steps = ceil_div(K_VECTORS, STEP_VECTORS);
 
-  // DEPTH steps are on their way from memory while one is multiplied.
-  uvec4 next_a[DEPTH][LOADS_A], next_b[DEPTH][LOADS_B];
-  [[unroll]] for (int slot = 0; slot < DEPTH; slot++) {
-    if (slot < steps) fetch(batch, first_m, first_n, slot, next_a[slot], next_b[slot]);
-  }
+  // DEPTH steps are on their way from memory while one is multiplied. Loops over arrays of registers are
+  // written out here, since drivers decline to unroll large ones and then keep the arrays in memory.
+{% for slot in range(depth) %}
+  uvec4 a{{ slot }}[LOADS_A], b{{ slot }}[LOADS_B];
+  if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, a{{ slot }}, b{{ slot }});
+{% endfor %}
   clear();
-  for (int first_step = 0; first_step < steps; first_step += DEPTH) {
-    [[unroll]] for (int slot = 0; slot < DEPTH; slot++) {
-      const int step = first_step + slot;
-      if (steps % DEPTH != 0 && step >= steps) continue;
+  for (int step = 0; step < steps;) {
+{% for slot in range(depth) %}
+    if (steps % DEPTH == 0 || step < steps) {
       const int base = (step & (STAGES - 1)) * row_start(TILE_M + TILE_N);
-      share(base, next_a[slot], next_b[slot]);
+      share(base, a{{ slot }}, b{{ slot }});
       barrier();
-      if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, next_a[slot], next_b[slot]);
+      if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, a{{ slot }}, b{{ slot }});
       multiply(base);
       if (STAGES == 1) barrier();
+      step++;
     }
+{% endfor %}
   }
 
-  [[unroll]] for (int pass = 0; pass < PASSES; pass++) {
-    if (pass > 0 || STAGES > 1) barrier();
-    stage_results(pass);
-    barrier();
-    store_results(batch, first_m + pass * PASS_ROWS, first_n);
+{% for pass in range(passes) %}
+  if (first_m + {{ pass }} * PASS_ROWS >= M) return;
+  if ({{ pass }} > 0 || STAGES > 1) barrier();
+  stage_results({{ pass }});
+  barrier();
+  [[unroll]] for (int round = 0; round < (PASS_ROWS * TILE_N / WIDTH + THREADS - 1) / THREADS; round++) {
+    store_results(batch, first_m + {{ pass }} * PASS_ROWS, first_n, round);
   }
+{% endfor %}
 {% endblock %}

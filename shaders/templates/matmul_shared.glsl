@@ -5,6 +5,9 @@
 #define worker_m umod(udiv(thread, GRID_N), GRID_M)
 #define worker_slice udiv(thread, GRID_M * GRID_N)
 
+// Swapping neighbours puts the two factors of each product in different register banks.
+#define B_ORDER yxwz
+
 vec4 sums[BLOCKS_M * 4][BLOCKS_N];
 
 // Neighbouring threads read rows that are four apart, so every fourth row is padded.
@@ -24,7 +27,7 @@ void multiply(int base) {
     vec4 a[BLOCKS_M * 4];
     [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) a[i] = operand(i / 4 * GRID_M + worker_m, i % 4, k);
     [[unroll]] for (int j = 0; j < BLOCKS_N * 4; j++) {
-      const vec4 b = operand(TILE_M / 4 + j / 4 * GRID_N + worker_n, j % 4, k);
+      const vec4 b = operand(TILE_M / 4 + j / 4 * GRID_N + worker_n, j % 4, k).B_ORDER;
       [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) {
         const float sum = sums[i][j / 4][j % 4];
         sums[i][j / 4][j % 4] = fma(a[i].w, b.w, fma(a[i].z, b.z, fma(a[i].y, b.y, fma(a[i].x, b.x, sum))));
