@@ -23,7 +23,7 @@ from vkdelegate.serialization.graph import Precision
 _log = logging.getLogger("vkdelegate")
 
 # Decomposed, these would be slower or would overflow in half.
-_KEPT_WHOLE = (
+KEPT_WHOLE = (
     torch.ops.aten.linear.default,
     torch.ops.aten.scaled_dot_product_attention.default,
     torch.ops.aten.rms_norm.default,
@@ -61,8 +61,8 @@ class VulkanPartitioner(Partitioner):
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[torch._ops.OpOverload], Callable[[fx.Node], bool] | None]:
-        candidates = [node for node in ep.graph.nodes if aten_overload(node) in _KEPT_WHOLE]
-        kept = [op for op in _KEPT_WHOLE if any(aten_overload(node) == op for node in candidates)]
+        candidates = [node for node in ep.graph.nodes if aten_overload(node) in KEPT_WHOLE]
+        kept = [op for op in KEPT_WHOLE if any(aten_overload(node) == op for node in candidates)]
         # A filter costs ExecuTorch another trace of the model, so it is given only when it would refuse a node.
         return kept, (lambda node: not _refusal(node)) if any(map(_refusal, candidates)) else None
 

@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import time
-from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from vkdelegate.runtime.vulkan.pipelines import create_pipelines
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.graph import Graph, Value, decode_graph
+from vkdelegate.serialization.plan import Plan, decode_plan, encode_plan
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.symbolic import product, upper
 from vkdelegate.shaders.toolchain import find_toolchain
@@ -47,31 +47,43 @@ def random_array(value: Value) -> np.ndarray:
     )
 
 
-def time_choice(path: Path, rank: int, gpu_lock) -> dict:
-    """Run a model with each kernel's candidate of that rank."""
-    graph, device = read_graph(path), open_device()
-    weights = {value.data.key: value for value in graph.values if value.data}
+def compile_choice(path: Path, rank: int) -> bytes:
+    """The plan with each kernel's candidate of that rank. Its pipelines are left in the cache."""
+    device = open_device()
     toolchain = find_toolchain(device.adapter.target)
 
     def choose(job, candidates):
         alike = [v for v in candidates if v.template == candidates[0].template and v.features == candidates[0].features]
         return alike[rank % len(alike)]
 
-    plan = compile_graph(graph, toolchain.restrict(device.adapter.target), toolchain, choose=choose)
-    inputs = [random_array(value) for value in graph.inputs]
-    data = {key: random_array(value).reshape(-1).data for key, value in weights.items()}
+    plan = compile_graph(read_graph(path), toolchain.restrict(device.adapter.target), toolchain, choose=choose)
     with Scope(device) as scope:
-        create_pipelines(scope, plan.shaders, [shader.name for shader in plan.shaders], None)  # fills the cache
-    with gpu_lock, Scope(device) as scope:
-        executable = Executable(plan, Weights(scope, data.__getitem__))
-        runs = []
-        for _ in range(10):
-            start = time.perf_counter()
-            outputs = executable.run(inputs)
-            runs.append(time.perf_counter() - start)
-        seconds = executable.time_dispatches(inputs, 9)
-    kernels = [(d.label, plan.shaders[d.shader].name, s * 1e6) for d, s in zip(plan.dispatches, seconds)]
-    return {"model": path.stem, "rank": rank, "ms": np.median(runs) * 1e3, "kernels": kernels, "output": outputs[0]}
+        create_pipelines(scope, plan.shaders, [shader.name for shader in plan.shaders], None)
+    return encode_plan(plan)
+
+
+def time_plans(path: Path, plans: list[Plan]) -> list[dict]:
+    """All plans run back to back: between pauses a GPU lowers its clock severalfold."""
+    graph = read_graph(path)
+    data = {value.data.key: random_array(value).reshape(-1).data for value in graph.values if value.data}
+    inputs = [random_array(value) for value in graph.inputs]
+    with Scope(open_device()) as scope:
+        weights = Weights(scope, data.__getitem__)
+        executables = [Executable(plan, weights) for plan in plans]
+        outputs = [executable.run(inputs)[0] for executable in executables]
+        deadline = time.perf_counter() + 0.7
+        while time.perf_counter() < deadline:
+            executables[0].time_dispatches(inputs, 20)
+        rounds = [[executable.time_dispatches(inputs, 7) for executable in executables] for _ in range(2)]
+    return [
+        {
+            "model": path.stem,
+            "rank": rank,
+            "kernels": [(d.label, plan.shaders[d.shader].name, s * 1e6) for d, s in zip(plan.dispatches, seconds)],
+            "output": outputs[rank],
+        }
+        for rank, (plan, seconds) in enumerate(zip(plans, np.min(rounds, axis=0)))
+    ]
 
 
 def report(results: list[dict]) -> None:
@@ -80,7 +92,7 @@ def report(results: list[dict]) -> None:
         result["error"] = float(np.linalg.norm(result.pop("output") - reference) / np.linalg.norm(reference))
     best = [min(timings, key=lambda timing: timing[2]) for timings in zip(*(r["kernels"] for r in results))]
     print(
-        f"{default['model']}: {default['ms']:.3f} ms a run; {len(best)} kernels take "
+        f"{default['model']}: {len(best)} kernels take "
         f"{sum(k[2] for k in default['kernels']):.0f} us by default and {sum(k[2] for k in best):.0f} us at best; "
         f"candidates differ by at most {np.max([result['error'] for result in results]):.1e}"
     )
@@ -92,17 +104,15 @@ def main() -> None:
     parser.add_argument("--top", type=int, default=8, help="how many candidates of each kernel to time")
     parser.add_argument("--json", type=Path, help="write every timing to this file")
     options = parser.parse_args()
-    spawn = multiprocessing.get_context("spawn")
-    by_file = defaultdict(list)
-    with spawn.Manager() as manager, ProcessPoolExecutor(os.cpu_count(), spawn) as pool:
-        lock = manager.Lock()
-        jobs = [(path, pool.submit(time_choice, path, n, lock)) for path in options.files for n in range(options.top)]
-        for path, job in jobs:
-            by_file[path].append(job.result())
-            if len(by_file[path]) == options.top:
-                report(by_file[path])
-                if options.json:
-                    options.json.write_text(json.dumps([result for done in by_file.values() for result in done]))
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+        jobs = {path: [pool.submit(compile_choice, path, n) for n in range(options.top)] for path in options.files}
+    everything = []
+    for path, compiled in jobs.items():
+        results = time_plans(path, [decode_plan(job.result()) for job in compiled])
+        report(results)
+        everything += results
+        if options.json:
+            options.json.write_text(json.dumps(everything))
 
 
 if __name__ == "__main__":

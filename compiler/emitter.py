@@ -106,7 +106,9 @@ class FunctionBody:
 
     def _define(self, kind: str, text: str, varies: bool) -> str:
         name = self._fresh("v")
-        (self._loop if varies else self._before).append(f"const {kind} {name} = {text};")
+        # Without `precise` a driver may regroup arithmetic, and turn `x + 1e9 - 1e9` into `x` or `x * 0` into 0.
+        qualifier = "precise" if kind in ("float", "double") else "const"
+        (self._loop if varies else self._before).append(f"{qualifier} {kind} {name} = {text};")
         return name
 
     def _index(self, dim: Dim) -> str:

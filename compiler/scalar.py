@@ -24,17 +24,18 @@ Number: TypeAlias = bool | int | float
 Mask: TypeAlias = tuple[Expr, ...]  # true where every entry is at least 0
 
 
+_instances: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
 class Interned(type):
     """Equal arguments give the same object, so identity is equality and common subexpressions merge."""
-
-    _instances: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
     def __call__(cls, *arguments: Any) -> Any:
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
         key = (cls, *(repr(item) if isinstance(item, float) else item for item in arguments))
-        instance = Interned._instances.get(key)
+        instance = _instances.get(key)
         if instance is None:
-            instance = Interned._instances[key] = super().__call__(*arguments)
+            instance = _instances[key] = super().__call__(*arguments)
         return instance
 
 

@@ -10,8 +10,8 @@ from vkdelegate.serialization.symbolic import ceil_div, upper
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-
 _SMALL_SHARED_VECTORS = 1024
+_STEP_LATENCY = 512
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def tiling(variant: Variant, target: Target) -> Tiling | None:
         return None
 
     rows, blocks_m = tile_m + tile_n, tile_m // (grid[0] * block[0])
-    operands = variant["stages"] * (rows * step_vectors + (rows if is_cooperative else rows // 4))
+    operands = rows * step_vectors + (rows if is_cooperative else rows // 4)
     # Results reuse the operands' memory, in several passes if they are larger.
     results = slices * tile_m * (tile_n // 4 + 1)
     counts = (count for count in range(1, blocks_m) if blocks_m % count == 0)
@@ -52,13 +52,14 @@ def tiling(variant: Variant, target: Target) -> Tiling | None:
 
 
 def estimated_time(variant: Variant, tiles: Tiling, sizes: tuple[int, ...], units: int) -> float:
-    batch, m, n, k = sizes
-    tile_m, tile_n, tile_k = tiles.tile
+    """In units of one loaded element. The weights were fitted on an H200 with benchmarks/sweep.py."""
+    (batch, m, n, k), (tile_m, tile_n, tile_k) = sizes, tiles.tile
+    multiply_add, result, start_up = (1 / 64, 8, 4096) if tiles.is_cooperative else (1 / 4, 0, 32768)
+    steps, area = math.ceil(k / tile_k), tile_m * tile_n
+    main_loop = steps * tile_k * (tile_m + tile_n + area * multiply_add)
+    epilogue = area * (result + variant["slices"] / 2)
     waves = math.ceil(batch * math.ceil(m / tile_m) * math.ceil(n / tile_n) / units)
-    steps = math.ceil(k / tile_k)
-    return float(
-        waves * (steps * tile_k * (tile_m + tile_n + tile_m * tile_n / 64) + 4 * tile_m * tile_n) + steps * 2048
-    )
+    return float(waves * (start_up + main_loop + epilogue) + steps * _STEP_LATENCY)
 
 
 def candidates(job: Job) -> list[Variant]:

@@ -23,9 +23,9 @@ void clear() {
   }
 }
 
-void multiply(int base) {
+void multiply() {
   [[unroll]] for (int round = 0; round < STEP_VECTORS * 8 / BLOCK_K / SLICES; round++) {
-    const int k = base + (round * SLICES + worker_slice) * (BLOCK_K / 8);
+    const int k = (round * SLICES + worker_slice) * (BLOCK_K / 8);
     MatrixB b[BLOCKS_N];
     [[unroll]] for (int j = 0; j < BLOCKS_N; j++) {
       const int row = TILE_M + (j * GRID_N + worker_n) * BLOCK_N;

@@ -11,7 +11,6 @@
 #define GRID_N {{ grid_n }}
 #define SLICES {{ slices }}
 #define DEPTH {{ depth }}
-#define STAGES {{ stages }}
 #define PASSES {{ passes }}
 
 // Each worker holds BLOCKS_M x BLOCKS_N blocks of results, interleaved with those of its neighbours.
@@ -21,7 +20,8 @@
 #define PASS_ROWS (TILE_M / PASSES)
 #define RESULT_ROW (TILE_N / 4 + 1)
 
-// Holds the rows of A and then of B, and in the end the results. The unit everywhere is 16 bytes.
+// Holds the rows of A and then of B, and in the end the results. The unit everywhere is 16 bytes. A second
+// copy would save a barrier, but lets fewer workgroups run at once, which costs more.
 shared uvec4 tile[SHARED_VECTORS];
 
 int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row) * RESULT_ROW + udiv(column, 4); }
@@ -46,15 +46,15 @@ void fetch(int batch, int first_m, int first_n, int step, out uvec4 a[LOADS_A], 
   }
 }
 
-void share(int base, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
+void share(uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   const int row = udiv(thread, STEP_VECTORS), k = umod(thread, STEP_VECTORS);
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
     const int m = row + i * LOAD_ROWS;
-    if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[base + row_start(m) + k] = a[i];
+    if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[row_start(m) + k] = a[i];
   }
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
     const int n = row + i * LOAD_ROWS;
-    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[base + row_start(TILE_M + n) + k] = b[i].B_ORDER;
+    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[row_start(TILE_M + n) + k] = b[i].B_ORDER;
   }
 }
 
@@ -94,12 +94,11 @@ void store_results(int batch, int first_m, int first_n, int round) {
   for (int step = 0; step < steps;) {
 {% for slot in range(depth) %}
     if (steps % DEPTH == 0 || step < steps) {
-      const int base = (step & (STAGES - 1)) * row_start(TILE_M + TILE_N);
-      share(base, a{{ slot }}, b{{ slot }});
+      share(a{{ slot }}, b{{ slot }});
       barrier();
       if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, a{{ slot }}, b{{ slot }});
-      multiply(base);
-      if (STAGES == 1) barrier();
+      multiply();
+      barrier();
       step++;
     }
 {% endfor %}
@@ -107,7 +106,7 @@ void store_results(int batch, int first_m, int first_n, int round) {
 
 {% for pass in range(passes) %}
   if (first_m + {{ pass }} * PASS_ROWS >= M) return;
-  if ({{ pass }} > 0 || STAGES > 1) barrier();
+  if ({{ pass }} > 0) barrier();
   stage_results({{ pass }});
   barrier();
   [[unroll]] for (int round = 0; round < (PASS_ROWS * TILE_N / WIDTH + THREADS - 1) / THREADS; round++) {

@@ -21,9 +21,9 @@ void clear() {
   }
 }
 
-void multiply(int base) {
+void multiply() {
   [[unroll]] for (int round = 0; round < STEP_VECTORS / SLICES; round++) {
-    const int k = base + round * SLICES + worker_slice;
+    const int k = round * SLICES + worker_slice;
     vec4 a[BLOCKS_M * 4];
     [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) a[i] = operand(i / 4 * GRID_M + worker_m, i % 4, k);
     [[unroll]] for (int j = 0; j < BLOCKS_N * 4; j++) {

@@ -1,0 +1,171 @@
+"""A row for each group of operators: a function, and its inputs."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randint, randn
+
+from support import Traced, check, to_numpy
+
+SPECIAL = torch.tensor([0.0, -0.0, 1e-8, 1e-3, 0.3, 0.5, 0.999, 1, 1.5, 2.5, 7, 13.24, 20, 80, 1e4, math.inf, math.nan])
+SPECIAL = torch.cat([SPECIAL, -SPECIAL])
+UNARY = (
+    "abs neg ceil floor trunc round sqrt rsqrt exp expm1 log log2 log10 log1p erf sin cos tan asin acos atan sinh "
+    "cosh tanh asinh acosh atanh sigmoid reciprocal sign relu"
+)
+
+
+def assert_elementwise_close(function, *inputs, absolute=1e-37):
+    traced = Traced(function, *inputs)
+    for result, expected in zip(traced.run()[0], function(*inputs), strict=True):
+        torch.testing.assert_close(torch.from_numpy(result), expected, rtol=1e-5, atol=absolute, equal_nan=True)
+
+
+def test_unary_functions_on_special_values():
+    assert_elementwise_close(lambda x: [getattr(torch, name)(x) for name in UNARY.split()], SPECIAL)
+
+
+def test_activations_on_special_values():
+    def activations(x):
+        return F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.elu(x), F.leaky_relu(x), F.hardswish(x)
+
+    assert_elementwise_close(activations, SPECIAL[SPECIAL.isfinite()], absolute=1e-6)
+
+
+def test_binary_functions_on_special_values():
+    def binary(a, b):
+        quotients = (torch.div(a, b, rounding_mode=mode) for mode in ("floor", "trunc"))
+        return (
+            a**b,
+            torch.maximum(a, b),
+            torch.minimum(a, b),
+            a.fmod(b),
+            a % b,
+            torch.atan2(a, b),
+            a < b,
+            a != b,
+            *quotients,
+        )
+
+    values = torch.tensor([0.0, 1, -1, 2, -2, 3, -7, 0.5, 6, math.inf, -math.inf, math.nan])
+    assert_elementwise_close(binary, values[:, None], values[None, :])
+
+
+def test_sine_and_cosine_far_from_zero():
+    assert_elementwise_close(lambda x: (x.sin(), x.cos()), torch.linspace(-2e5, 2e5, 999), absolute=1e-6)
+
+
+ROWS = {
+    "integer division": (
+        lambda a, b: (a // b, a % b, a.fmod(b), torch.div(a, b, rounding_mode="trunc"), a / b, a ** b.abs()),
+        lambda: (torch.tensor([[-7], [7], [0], [6]]), torch.tensor([3, -3, 1, 2])),
+    ),
+    "bits": (
+        lambda a, b: (a & b, a | b, a ^ b, ~a, a << 3, a >> 2, a + b, a * b, -a),
+        lambda: (randint(-128, 127, (19,), dtype=torch.int8), randint(-128, 127, (19,), dtype=torch.int8)),
+    ),
+    "promotion": (
+        lambda i, f, b: (i + f, i * 2.5, b + b, b * i, i > 0.5, torch.where(b, i, f), i.float().sum(), b.sum()),
+        lambda: (randint(-5, 5, (7,), dtype=torch.int32), randn(7), randn(7) > 0),
+    ),
+    "64 bits": (
+        lambda i, d: (i + 1, i * 3, (d + 1e-12 - 1) * 1e12, d.sum(), d @ d),
+        lambda: (torch.tensor([2**40, -(2**50)]), torch.ones(3, dtype=torch.float64)),
+    ),
+    "views": (
+        lambda x: (
+            x.permute(2, 0, 1).reshape(6, 20),
+            x[1:, ::2, -4:],
+            x[:, -1].flip(0, 1),
+            x.unsqueeze(1).expand(4, 3, 5, 6) + 1,
+            x.repeat(2, 1, 2, 1),
+            x.diagonal(1, 0, 2),
+            *x.split([1, 4], 1),
+        ),
+        lambda: (randn(4, 5, 6),),
+    ),
+    "padding": (
+        lambda x: (
+            [F.pad(x, (2, 1, 1, 3), mode) for mode in ("reflect", "replicate", "circular")]
+            + [F.pad(x, (1, -2), value=7)]
+        ),
+        lambda: (randn(1, 2, 5, 6),),
+    ),
+    "concatenation": (
+        lambda a, b: (
+            torch.cat([a, b, a * 2], 1),
+            torch.cat([a > 0, b > 0], 1),
+            torch.stack([a + n for n in range(11)]),
+        ),
+        lambda: (randn(3, 8), randn(3, 5)),
+    ),
+    "creation": (
+        lambda x: (
+            x + torch.arange(5),
+            torch.full((2, 3), 7),
+            torch.arange(1, 3, 0.5) * x[:4],
+            x.masked_fill(x > 0, -math.inf),
+        ),
+        lambda: (randn(5),),
+    ),
+    "gathers": (
+        lambda x, i: (F.embedding(i, x[0]), x.index_select(1, i[0]), x[:, i - 4], x[i % 3, :, i], x[0].gather(0, i)),
+        lambda: (randn(3, 4, 8), randint(0, 4, (2, 5))),
+    ),
+    "reductions": (
+        lambda x: (
+            x.sum((0, 2)),
+            x.mean(1, True),
+            x.amax(0),
+            *x.min(2),
+            x.argmax(),
+            x.var(1),
+            x.prod(0),
+            (x > 2).any(1),
+        ),
+        lambda: (randn(3, 40, 12),),
+    ),
+    "pooling": (
+        lambda x: (
+            *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            F.avg_pool2d(x, 2, ceil_mode=True),
+            F.adaptive_avg_pool2d(x, (3, 4)),
+            F.max_pool3d(x, 2),
+        ),
+        lambda: (randn(2, 8, 10, 7),),
+    ),
+    "group and instance norm": (
+        lambda x, w: (F.group_norm(x, 2, w, w), F.instance_norm(x, weight=w)),
+        lambda: (randn(2, 6, 5, 4) + 1, randn(6)),
+    ),
+    "rank 0 and rank 9": (
+        lambda s, x: (s * 2, s.softmax(0), (x + s).transpose(0, 8).sum(3)),
+        lambda: (torch.tensor(3.0), randn(2, 1, 2, 3, 1, 2, 1, 2, 3)),
+    ),
+    "empty tensors": (
+        lambda e, x: (e + 1, e.sum(0), e.t() @ e, torch.cat([e, x]), e @ x.t()),
+        lambda: (randn(0, 3), randn(2, 3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_operators_match_eager(name):
+    function, inputs = ROWS[name]
+    check(function, *inputs())
+
+
+def test_batch_norm_uses_its_statistics():
+    layer = nn.BatchNorm2d(6)
+    for vector in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+        vector.data.uniform_(0.5, 2)
+    check(layer, randn(2, 6, 3, 3))
+
+
+def test_half_rounds_to_nearest_even():
+    x = torch.cat([randn(4096) * 10 ** torch.linspace(-9, 5, 4096), torch.tensor([2049.0, 2051, 65519, 65520, 1e9])])
+    for result, dtype in zip(Traced(lambda x: (x.half(), x.bfloat16()), x).run()[0], (torch.half, torch.bfloat16)):
+        assert result.tobytes() == to_numpy(x.to(dtype)).tobytes()

@@ -1,0 +1,31 @@
+import logging
+import os
+
+import pytest
+
+os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["VKDELEGATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def validation_messages():
+    """Any message from the validation layers fails the test."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    log = logging.getLogger("vkdelegate.validation")
+    log.addHandler(handler)
+    yield messages
+    log.removeHandler(handler)
+    assert messages == []

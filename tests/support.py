@@ -1,0 +1,150 @@
+"""Helpers that run a PyTorch function on Vulkan and compare it with eager."""
+
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from torch.utils._pytree import tree_leaves
+
+from vkdelegate.backend import export
+from vkdelegate.backend.partitioning import KEPT_WHOLE
+from vkdelegate.backend.preprocess import build_graph
+from vkdelegate.compiler.planner import best_guess, compile_graph
+from vkdelegate.runtime import load
+from vkdelegate.runtime.executable import Executable
+from vkdelegate.runtime.vulkan.device import Scope, open_device
+from vkdelegate.runtime.weights import Weights
+from vkdelegate.serialization.dtypes import NUMPY_DTYPES
+from vkdelegate.serialization.graph import decode_graph, encode_graph
+from vkdelegate.serialization.target import Target
+from vkdelegate.shaders.toolchain import find_toolchain
+
+ROOT = Path(__file__).parent.parent
+# Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
+TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3}
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def to_numpy(value):
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.dtype == torch.bfloat16:
+        return value.detach().float().numpy().astype(NUMPY_DTYPES["bfloat16"])
+    return value.detach().numpy()
+
+
+def relative_error(result, expected):
+    result, expected = (to_numpy(x).astype(np.float64) for x in (result, expected))
+    return np.linalg.norm(result - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def assert_matches(results, expected, tolerance=TOLERANCE["fp32"]):
+    """Dtypes, shapes, integers, NaNs and infinities are equal; finite floats are within `tolerance`."""
+    expected = [to_numpy(value) for value in tree_leaves(expected)]
+    assert len(results) == len(expected)
+    for number, (result, wanted) in enumerate(zip(results, expected)):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), f"output {number}"
+        if wanted.dtype.kind in "biu":
+            np.testing.assert_array_equal(result, wanted, f"output {number}")
+            continue
+        result, wanted = result.astype(np.float64), wanted.astype(np.float64)
+        finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(result[~finite], wanted[~finite], f"output {number}")
+        assert relative_error(result[finite], wanted[finite]) <= tolerance, f"output {number}"
+
+
+def as_module(model):
+    return model.eval() if isinstance(model, torch.nn.Module) else Function(model)
+
+
+def _shapes_for(model, dynamic):
+    return (tuple(dynamic),) if dynamic and isinstance(model, Function) else dynamic
+
+
+def exported_bytes(model, *inputs, precision="fp32", dynamic=None):
+    model = as_module(model)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.pte")
+        export(model, inputs, path, precision=precision, dynamic_shapes=_shapes_for(model, dynamic))
+        return path.read_bytes()
+
+
+def check_export(model, *inputs, precision="fp32", dynamic=None, also=()):
+    """The whole public path: export, load and run, on `inputs` and on each tuple in `also`."""
+    with load(exported_bytes(model, *inputs, precision=precision, dynamic=dynamic)) as program:
+        for arguments in (inputs, *also):
+            assert_matches(program.run(*map(to_numpy, arguments)), model(*arguments), TOLERANCE[precision])
+
+
+def device_target():
+    target = open_device().adapter.target
+    return find_toolchain(target).restrict(target)
+
+
+def minimum_target():
+    return replace(Target(), compute_units=device_target().compute_units)
+
+
+class Traced:
+    """A model as a graph, made without ExecuTorch's slower passes, to compile in many ways."""
+
+    def __init__(self, model, *inputs, precision="fp32", dynamic=None):
+        self.model, self.inputs, self.precision = as_module(model), inputs, precision
+        table = torch.export.default_decompositions()
+        for op in KEPT_WHOLE:
+            table.pop(op, None)
+        with torch.no_grad():
+            program = torch.export.export(self.model, inputs, dynamic_shapes=_shapes_for(self.model, dynamic))
+        program = program.run_decompositions(table)
+        for node in list(program.graph.nodes):
+            if "_assert" in str(node.target):
+                program.graph.erase_node(node)
+        store = NamedDataStore()
+        self.graph = decode_graph(encode_graph(build_graph(program, precision, store)))
+        stored = store.get_named_data_store_output()
+        self._weights = {key: memoryview(stored.buffers[entry.buffer_index]) for key, entry in stored.pte_data.items()}
+
+    def plan(self, target=None, choose=best_guess):
+        target = target or device_target()
+        return compile_graph(self.graph, target, find_toolchain(target), choose=choose)
+
+    def kernels(self):
+        plan = self.plan()
+        return [plan.shaders[dispatch.shader].name.partition("(")[0] for dispatch in plan.dispatches]
+
+    def run(self, *runs, target=None, choose=best_guess):
+        with Scope(open_device()) as scope:
+            executable = Executable(self.plan(target, choose), Weights(scope, self._weights.__getitem__))
+            return [executable.run([to_numpy(x) for x in inputs]) for inputs in runs or [self.inputs]]
+
+    def check(self, *also, target=None, choose=best_guess, tolerance=None):
+        runs = (self.inputs, *also)
+        for inputs, results in zip(runs, self.run(*runs, target=target, choose=choose)):
+            assert_matches(results, self.model(*inputs), tolerance or TOLERANCE[self.precision])
+
+
+def check(model, *inputs, precision="fp32", dynamic=None, also=(), target=None, tolerance=None):
+    Traced(model, *inputs, precision=precision, dynamic=dynamic).check(*also, target=target, tolerance=tolerance)
+
+
+def command(*arguments, **options):
+    """Run `vkdelegate` in a process of its own."""
+    program = Path(sys.executable).with_name("vkdelegate")
+    result = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert "Traceback" not in result.stderr and "VUID" not in result.stderr and "SYNC-" not in result.stderr, (
+        result.stderr
+    )
+    return result
