@@ -5,10 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import (
+    EdgeCompileConfig,
+    ExecutorchBackendConfig,
+    ExecutorchProgramManager,
+    to_edge_transform_and_lower,
+)
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
 
-from vkdelegate.backend.partitioning import VulkanPartitioner
+from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.serialization.errors import ExportError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.graph import Precision
@@ -26,7 +32,7 @@ def export(
 
     `dynamic_shapes` is that of `torch.export.export`; each dynamic dimension needs an upper bound.
     """
-    partitioner = VulkanPartitioner(precision=precision)
+    partitioner = BasePartitioner(precision=precision)
     check_destination(Path(path))
     write_program(capture(model, example_args, None, dynamic_shapes), Path(path), partitioner)
 
@@ -46,16 +52,21 @@ def capture(model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dy
         raise ExportError(f"torch.export could not trace the model: {error}") from error
 
 
-def write_program(exported: ExportedProgram, path: Path, partitioner: VulkanPartitioner) -> None:
+def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> ExecutorchProgramManager:
     try:
         # The edge dialect's checks refuse dtypes and operators that the CPU kernels lack but the GPU has.
         config = EdgeCompileConfig(_check_ir_validity=False)
         edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], compile_config=config)
-        program = edge.to_executorch(ExecutorchBackendConfig())
+        # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
+        return edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])]))
     except VkDelegateError:
         raise
     except Exception as error:
         raise ExportError(f"ExecuTorch could not lower the model: {error}") from error
+
+
+def write_program(exported: ExportedProgram, path: Path, partitioner: BasePartitioner) -> None:
+    program = lower_program(exported, partitioner)
     try:
         with atomic_write(path) as file:
             program.write_to_file(file)

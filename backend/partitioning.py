@@ -15,8 +15,10 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.state import separate_outputs_from_state, tag_state
 from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
 from vkdelegate.compiler.lowering import lower_node
+from vkdelegate.compiler.ops.registry import reason_for_missing
 from vkdelegate.serialization.errors import InputError, UnsupportedError
 from vkdelegate.serialization.graph import Precision
 
@@ -40,11 +42,8 @@ class CpuNode:
     reason: str
 
 
-class VulkanPartitioner(Partitioner):
-    """Delegates every node that vkdelegate can run.
-
-    `precision="fp32"` never computes in less. `"fp16"` stores weights and activations in half, and sums in single.
-    """
+class BasePartitioner(Partitioner):
+    """Delegates every node that the compiler can lower."""
 
     def __init__(self, *, precision: Precision = "fp32") -> None:
         super().__init__()
@@ -58,23 +57,47 @@ class VulkanPartitioner(Partitioner):
         """Every node that this partitioner has left on the CPU, with the reason."""
         return tuple(self._cpu_nodes)
 
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return separate_outputs_from_state(exported_program)
+
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[torch._ops.OpOverload], Callable[[fx.Node], bool] | None]:
         candidates = [node for node in ep.graph.nodes if aten_overload(node) in KEPT_WHOLE]
         kept = [op for op in KEPT_WHOLE if any(aten_overload(node) == op for node in candidates)]
         # A filter costs ExecuTorch another trace of the model, so it is given only when it would refuse a node.
-        return kept, (lambda node: not _refusal(node)) if any(map(_refusal, candidates)) else None
+        return kept, (lambda node: not self.refusal(node)) if any(map(self.refusal, candidates)) else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         calls = [node for node in exported_program.graph.nodes if node.op == "call_function"]
-        refusals = {node: reason for node in calls if (reason := _refusal(node))}
+        refusals = {node: reason for node in calls if (reason := self.refusal(node))}
         tags = _group(exported_program.graph, refusals)
         for node, tag in tags.items():
             node.meta["delegation_tag"] = tag
         tag_constant_data(exported_program)
+        tag_state(exported_program, tags)
         self._report(refusals)
         return PartitionResult(exported_program, dict.fromkeys(tags.values(), self._delegation))
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why `node` stays on the CPU, or None if it is delegated."""
+        source = node.args[0] if node.target is operator.getitem else None
+        if isinstance(source, fx.Node):
+            return self.refusal(source)
+        try:
+            if is_size(node):
+                Translator().value(node)
+                return None
+            if node.meta.get("val") is None or isinstance(
+                node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool
+            ):
+                return reason_for_missing(operator_name(node))
+            count = len(lower_node(Translator().node(node)))
+        except UnsupportedError as error:
+            return str(error)
+        if any(user.target is operator.getitem and user.users and user.args[1] >= count for user in node.users):
+            return "the model uses a result that serves the backward pass"
+        return None
 
     def _report(self, refusals: Mapping[fx.Node, str]) -> None:
         left = [
@@ -88,30 +111,25 @@ class VulkanPartitioner(Partitioner):
             _log.warning("%s (%s%s) stays on the CPU: %s", node.name, node.op, place, node.reason)
 
 
-def _refusal(node: fx.Node) -> str | None:
-    """Why `node` cannot be delegated, or None if it can."""
-    source = node.args[0] if node.target is operator.getitem else None
-    if isinstance(source, fx.Node):
-        return _refusal(source)
-    try:
-        if is_size(node):
-            Translator().value(node)
-        else:
-            lower_node(Translator().node(node))
-    except UnsupportedError as error:
-        return str(error)
-    return None
-
-
 def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
     """Tag each delegated node by how often a path to it has left the GPU. That gives few partitions and no cycle."""
-    departures: Counter[fx.Node] = Counter()
-    tags = {}
-    for node in graph.nodes:
-        is_delegated = node.op == "call_function" and node not in refusals
-        departures[node] = max(
-            (departures[source] + (source in tags and not is_delegated) for source in node.all_input_nodes), default=0
-        )
-        if is_delegated:
-            tags[node] = f"vkdelegate{departures[node]}"
-    return tags
+    delegated = {node for node in graph.nodes if node.op == "call_function" and node not in refusals}
+    while True:
+        departures: Counter[fx.Node] = Counter()
+        for node in graph.nodes:
+            leaves = node not in delegated
+            departures[node] = max(
+                (departures[source] + (leaves and source in delegated) for source in node.all_input_nodes), default=0
+            )
+        # ExecuTorch's operators cannot take a size from a delegate, so they compute those that they need.
+        shared_sizes = {
+            node
+            for node in filter(is_size, delegated)
+            if any(
+                user.op != "output" and (user not in delegated or departures[user] != departures[node])
+                for user in node.users
+            )
+        }
+        if not shared_sizes:
+            return {node: f"vkdelegate{departures[node]}" for node in graph.nodes if node in delegated}
+        delegated -= shared_sizes

@@ -7,9 +7,12 @@ import sympy
 import torch
 
 from vkdelegate.serialization.errors import UnsupportedError
-from vkdelegate.serialization.symbolic import Dim, Symbol, maximum, minimum, product, total
+from vkdelegate.serialization.symbolic import Dim, Expr, Symbol, atoms, bounds, maximum, minimum, product, total
 
-_LARGEST_BOUND = (1 << 31) - 1
+# Shaders hold sizes in 32 bits. An integer input with no bound gets this one, which leaves room to add to it.
+_NO_BOUND = 1 << 30
+
+_EXAMPLE = "Dim('length', max=512)"
 
 
 class Sizes:
@@ -21,7 +24,16 @@ class Sizes:
         return tuple(self._symbols.values())
 
     def translate(self, size: int | torch.SymInt) -> Dim:
-        return size if isinstance(size, int) else self._expression(size.node.expr, size.node.shape_env)
+        result = size if isinstance(size, int) else self._expression(size.node.expr, size.node.shape_env)
+        if isinstance(result, Expr) and max(map(abs, bounds(result))) >= 1 << 31:
+            raise UnsupportedError(f"the integer {size} may not fit in 32 bits; give it a bound, as in {_EXAMPLE}")
+        return result
+
+    def dimension(self, size: int | torch.SymInt) -> Dim:
+        result = self.translate(size)
+        if any(atom.high == _NO_BOUND for atom in atoms(result)):
+            raise UnsupportedError(f"a dynamic size has no upper bound; give it one, as in {_EXAMPLE}")
+        return result
 
     def _expression(self, expression: Any, environment: Any) -> Dim:
         if expression.is_Integer:
@@ -48,12 +60,10 @@ class Sizes:
 
     def _symbol(self, symbol: sympy.Symbol, environment: Any) -> Symbol:
         if symbol not in self._symbols:
-            if environment.is_unbacked_symint(symbol):
-                raise UnsupportedError("a size depends on data")
-            bounds = environment.var_to_range[symbol]
-            if bounds.upper > _LARGEST_BOUND:
-                raise UnsupportedError("a dynamic size has no upper bound; give it one, as in Dim('length', max=512)")
-            # torch traces as if sizes were at least 2, yet lets the program run with 1.
-            low = int(bounds.lower) if bounds.lower > 2 else 1
-            self._symbols[symbol] = Symbol(f"s{len(self._symbols)}", low, int(bounds.upper))
+            known = environment.var_to_range[symbol]
+            low, high = int(max(known.lower, -_NO_BOUND)), int(min(known.upper, _NO_BOUND))
+            # torch traces as if an input's sizes were at least 2, yet lets the program run with 1.
+            if low == 2 and not environment.is_unbacked_symint(symbol):
+                low = 1
+            self._symbols[symbol] = Symbol(f"s{len(self._symbols)}", low, high)
         return self._symbols[symbol]

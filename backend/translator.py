@@ -14,8 +14,9 @@ from vkdelegate.serialization.graph import Argument, Node, Value
 
 def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
     """The operator that `node` calls, without the edge dialect's wrapper."""
-    target = node.target
-    overload = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", None)
+    overload: object = node.target
+    if not isinstance(overload, torch._ops.OpOverload):
+        overload = getattr(overload, "_op", None)
     return overload if isinstance(overload, torch._ops.OpOverload) else None
 
 
@@ -30,7 +31,9 @@ def module_path(node: fx.Node) -> str:
 
 def is_size(node: fx.Node) -> bool:
     """Whether `node` computes an integer from sizes. Its users get the expression, so it needs no kernel."""
-    return isinstance(node.meta.get("val"), torch.SymInt) or type(node.meta.get("val")) is int
+    overload = aten_overload(node)
+    reads_data = overload is not None and "sym_" not in str(overload) and overload.namespace != "executorch_prim"
+    return type(node.meta.get("val")) in (torch.SymInt, int) and not reads_data
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,7 +53,7 @@ class Translator:
         if node not in self.values:
             source = node.args[0] if node.target is operator.getitem else None
             if isinstance(source, fx.Node) and source in self._results:
-                self.values[node] = self._results[source][node.args[1]]  # type: ignore[index,assignment]
+                self.values[node] = self._results[source][node.args[1]]  # type: ignore[index]
             else:
                 self.values[node] = self._describe(node.name, node.meta.get("val"))
         return self.values[node]
@@ -76,7 +79,7 @@ class Translator:
         if isinstance(example, torch.Tensor):
             if example.layout != torch.strided:
                 raise UnsupportedError("sparse tensors are not supported")
-            return Value(name, dtype_name(example.dtype), tuple(map(self.sizes.translate, example.shape)))
+            return Value(name, dtype_name(example.dtype), tuple(map(self.sizes.dimension, example.shape)))
         if isinstance(example, torch.SymInt | int):
             return Value(name, "int64", (), equals=self.sizes.translate(example))
         raise UnsupportedError(f"it handles a {type(example).__name__}, which is neither a tensor nor a size")

@@ -173,11 +173,12 @@ class FunctionBody:
 
     def _clamp(self, node: Clamped) -> str:
         value, kind = self._value(node.value), GLSL_TYPES[node.value.dtype].compute
-        is_inside = f"{value} >= 0 && {value} < {kind}({self._index(node.size)})"
+        is_negative = f"is_less({value}, {kind}(0))"
+        is_inside = f"!{is_negative} && is_less({value}, {kind}({self._index(node.size)}))"
         if node.faults:
             statement = self._if(node.mask, f"if (!({is_inside})) {self._bindings.fault()} = 1u;")
             (self._loop if self._varies(node) else self._before).append(statement)
-        return f"{is_inside} ? int({value}) : {value} < 0 ? 0 : {self._index(node.size - 1)}"
+        return f"{is_inside} ? int({value}) : {is_negative} ? 0 : {self._index(node.size - 1)}"
 
     def _load(self, load: Load) -> str:
         storage = self._bindings.storage(load.tensor)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vkdelegate.compiler.inlining import RESERVED_BINDINGS, Stage
-from vkdelegate.compiler.ir import Output, Pointwise, Tensor, axes, bind_axes, flatten, tensors_read
+from vkdelegate.compiler.ir import Output, Pointwise, Tensor, Update, axes, bind_axes, flatten, tensors_read
 from vkdelegate.compiler.scalar import Index, Load, Result, Scalar, loads, rewrite, walk
 from vkdelegate.serialization.symbolic import (
     Atom,
@@ -63,7 +63,9 @@ def fuse(stages: Sequence[Stage], max_bindings: int) -> list[Kernel]:
     needed: set[Tensor] = set()
     live = []
     for kernel in reversed(kernels):
-        writes = tuple(write for write in kernel.writes if write.tensor in needed or isinstance(write.tensor, Output))
+        writes = tuple(
+            write for write in kernel.writes if write.tensor in needed or isinstance(write.tensor, Output | Update)
+        )
         if writes:
             live.append(replace(kernel, writes=writes))
             needed.update(live[-1].reads)
@@ -81,7 +83,7 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
 
 def _join(kernel: Kernel, stage: Stage, max_bindings: int) -> Kernel | None:
     tensor = stage.tensor
-    if not isinstance(tensor, Pointwise) or stage.is_constant != kernel.root.is_constant:
+    if not isinstance(tensor, Pointwise) or isinstance(tensor, Update) or stage.is_constant != kernel.root.is_constant:
         return None
     written = {write.tensor: write for write in kernel.writes}
     inner = [load for load in loads(stage.fields[0].body) if load.tensor in written]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vkdelegate.compiler.ir import ROW_ALIGNMENT, Field, Output, Pointwise, Reduce, Rows, Source, Tensor, tensors_read
+from vkdelegate.compiler.ir import ROW_ALIGNMENT, Field, Kept, Pointwise, Reduce, Rows, Source, Tensor, tensors_read
 from vkdelegate.compiler.layout import Storage, is_vector_view, natural_order
 from vkdelegate.compiler.precision import HalfPolicy
 from vkdelegate.compiler.scalar import Const, Load, Scalar, Select, loads, rewrite, walk
@@ -63,7 +63,7 @@ class _Inliner:
         nodes = walk(*(item.body for item in tensor.fields))
         dims = (*(size for item in tensor.fields for size in item.shape), *(dim for n in nodes for dim in n.dims))
         is_static = not any(atom.is_size for dim in dims for atom in atoms(dim))
-        return is_static and not isinstance(tensor, Output) and self._constants.issuperset(tensor.inputs)
+        return is_static and not isinstance(tensor, Kept) and self._constants.issuperset(tensor.inputs)
 
     def _find_repeated(self, order: Sequence[Tensor]) -> set[Tensor]:
         """Tensors whose elements would be computed more than once if they were inlined."""
@@ -105,7 +105,7 @@ class _Inliner:
             self._store(widest, (self._inlined.pop(widest),))
 
     def _should_inline(self, tensor: Pointwise, values: Field) -> bool:
-        if isinstance(tensor, Output):
+        if isinstance(tensor, Kept):
             return False
         if isinstance(tensor, Rows):
             return is_vector_view(values, ROW_ALIGNMENT, self.storages)

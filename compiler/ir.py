@@ -115,10 +115,20 @@ class Rows(Pointwise):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Output(Pointwise):
-    """A pointwise that is stored densely, in its own dtype and buffer."""
+class Kept(Pointwise):
+    """A pointwise that every run stores densely and in its own dtype."""
 
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Output(Kept):
     number: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update(Kept):
+    """Overwrites `state`, after everything else has read it."""
+
+    state: Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkdelegate.compiler import ops
-from vkdelegate.compiler.ir import Output, Source, Tensor, pointwise, topological_order
-from vkdelegate.compiler.ops.common import convert, full
+from vkdelegate.compiler.ir import Kept, Output, Source, Tensor, Update, pointwise, topological_order
+from vkdelegate.compiler.ops.common import convert, expand, full
+from vkdelegate.compiler.ops.registry import reason_for_missing
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Argument, Graph, Node, Value
 
@@ -15,6 +16,7 @@ from vkdelegate.serialization.graph import Argument, Graph, Node, Value
 class Lowered:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Output, ...]
+    updates: tuple[Update, ...]
     origins: dict[Tensor, Node]
 
 
@@ -23,9 +25,9 @@ def source(value: Value) -> Source:
 
 
 def lower_node(node: Node, tensor_of: Callable[[Value], Tensor] = source) -> list[Tensor]:
-    """The node's results. Raises `UnsupportedError`, with the reason, if it has no lowering."""
+    """The node's results, or the first few. Raises `UnsupportedError`, with the reason, if it has no lowering."""
     if node.op not in ops.LOWERINGS:
-        raise UnsupportedError("there is no lowering for this operator")
+        raise UnsupportedError(reason_for_missing(node.op))
 
     def resolve(argument: Argument) -> Any:
         if isinstance(argument, tuple):
@@ -36,7 +38,7 @@ def lower_node(node: Node, tensor_of: Callable[[Value], Tensor] = source) -> lis
         return [full(result.shape, 0, result.dtype) for result in node.results]
     lowered = ops.LOWERINGS[node.op](node.results[0], *map(resolve, node.arguments.values()))
     tensors = [lowered] if isinstance(lowered, Tensor) else lowered
-    return [_conform(tensor, result) for tensor, result in zip(tensors, node.results, strict=True)]
+    return [_conform(tensor, result) for tensor, result in zip(tensors, node.results)]
 
 
 def _conform(tensor: Tensor, declared: Value) -> Tensor:
@@ -52,6 +54,8 @@ def _conform(tensor: Tensor, declared: Value) -> Tensor:
 def lower(graph: Graph) -> Lowered:
     tensors: dict[Value, Tensor] = {value: source(value) for value in graph.values if value.data}
     tensors.update({value: source(value) for value in graph.inputs})
+    states = {state: Source(state.shape, state.dtype, (), "state", state) for state, _ in graph.updates}
+    tensors.update(states)
     origins: dict[Tensor, Node] = {}
     for node in graph.nodes:
         try:
@@ -65,5 +69,10 @@ def lower(graph: Graph) -> Lowered:
         tensor = tensors[value] if value.equals is None else full((), value.equals, value.dtype)
         return Output(value.shape, value.dtype, (tensor.field,), number)
 
+    def update(state: Value, value: Value) -> Update:
+        kept = Kept(state.shape, state.dtype, (convert(expand(tensors[value], state.shape), state.dtype).field,))
+        return Update(state.shape, state.dtype, (kept.field,), states[state])
+
+    updates = tuple(update(state, value) for state, value in graph.updates if value is not state)
     outputs = tuple(output(number, value) for number, value in enumerate(graph.outputs))
-    return Lowered(tuple(tensors[value] for value in graph.inputs), outputs, origins)
+    return Lowered(tuple(tensors[value] for value in graph.inputs), outputs, updates, origins)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from vkdelegate.compiler.fusion import Kernel
-from vkdelegate.compiler.ir import Tensor
+from vkdelegate.compiler.ir import Tensor, Update
 from vkdelegate.serialization.plan import Range
 
 
@@ -15,13 +15,18 @@ def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
     first_needed: dict[Tensor, int] = {}  # counted back from the last wave
     waves: list[list[Kernel]] = []
     for kernel in reversed(kernels):
-        wave = max(first_needed.get(write.tensor, -1) for write in kernel.writes) + 1
-        if wave == len(waves):
+        # Updates of state have the last wave to themselves.
+        wave = (
+            0
+            if isinstance(kernel.root.tensor, Update)
+            else max(first_needed.get(w.tensor, 0) for w in kernel.writes) + 1
+        )
+        while wave >= len(waves):
             waves.append([])
         waves[wave].append(kernel)
         for tensor in kernel.reads:
             first_needed[tensor] = max(first_needed.get(tensor, 0), wave)
-    return [wave[::-1] for wave in reversed(waves)]
+    return [wave[::-1] for wave in reversed(waves) if wave]
 
 
 def allocate(waves: Sequence[Sequence[Kernel]], sizes: Mapping[Tensor, int], alignment: int) -> dict[Tensor, int]:

@@ -6,7 +6,7 @@ from vkdelegate.compiler.bindings import Resource
 from vkdelegate.compiler.codegen import RenderedKernel, render_kernel
 from vkdelegate.compiler.fusion import Kernel, fuse
 from vkdelegate.compiler.inlining import inline
-from vkdelegate.compiler.ir import Output, Pointwise, Source, Tensor, topological_order
+from vkdelegate.compiler.ir import Output, Pointwise, Source, Tensor, Update, topological_order
 from vkdelegate.compiler.kernels import family_of
 from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.lowering import lower
@@ -50,7 +50,14 @@ class _Planner:
     def __init__(self, graph: Graph, target: Target, choose: Chooser) -> None:
         self._symbols, self._target, self._choose = graph.symbols, target, choose
         self.lowered = lower(graph)
-        order = topological_order((*self.lowered.inputs, *self.lowered.outputs))
+        order = topological_order(
+            (
+                *self.lowered.inputs,
+                *(u.state for u in self.lowered.updates),
+                *self.lowered.outputs,
+                *self.lowered.updates,
+            )
+        )
         stages, self._storages = inline(order, graph.precision, target.max_bindings)
         self._kernels = fuse(stages, target.max_bindings)
         self._ranges: dict[Resource, Range] = {}
@@ -58,7 +65,7 @@ class _Planner:
         self.shaders: dict[str, tuple[int, RenderedKernel]] = {}
 
     def port(self, value: Value, tensor: Tensor) -> Port:
-        return Port(value.name, value.dtype, value.shape, self._range(tensor).buffer, value.equals)
+        return Port(value.name, value.dtype, value.shape, value.equals, self._range(tensor).buffer)
 
     def dispatches(self, is_constant: bool) -> tuple[Dispatch, ...]:
         waves = schedule([kernel for kernel in self._kernels if kernel.root.is_constant == is_constant])
@@ -124,7 +131,7 @@ class _Planner:
 
     def _place_activations(self, waves: Sequence[Sequence[Kernel]]) -> None:
         written = [write.tensor for wave in waves for kernel in wave for write in kernel.writes]
-        sizes = {tensor: self._storages[tensor].size for tensor in written if not isinstance(tensor, Output)}
+        sizes = {tensor: self._storages[tensor].size for tensor in written if not isinstance(tensor, Output | Update)}
         offsets = allocate(waves, sizes, self._target.binding_alignment)
         if offsets:
             arena = self._new_buffer(Role.ARENA, max(offsets[tensor] + sizes[tensor] for tensor in offsets)).buffer
@@ -136,13 +143,16 @@ class _Planner:
                 placed = self._new_buffer(resource, 4 * len(self._symbols) if resource == Role.SIZES else 4)
             elif isinstance(resource, Source):
                 key = resource.value.data.key if resource.value.data else ""
-                placed = self._new_buffer(_SOURCE_ROLES[resource.kind], self._storages[resource].size, key)
+                name = resource.value.name if resource.kind == "state" else ""
+                placed = self._new_buffer(_SOURCE_ROLES[resource.kind], self._storages[resource].size, key, name)
+            elif isinstance(resource, Update):
+                placed = self._range(resource.state)
             else:
                 assert isinstance(resource, Output)
                 placed = self._new_buffer(Role.OUTPUT, self._storages[resource].size)
             self._ranges[resource] = placed
         return self._ranges[resource]
 
-    def _new_buffer(self, role: Role, size: int, key: str = "") -> Range:
-        self.buffers.append(Buffer(role, size, key))
+    def _new_buffer(self, role: Role, size: int, key: str = "", name: str = "") -> Range:
+        self.buffers.append(Buffer(role, size, key, name))
         return Range(len(self.buffers) - 1, 0, size)

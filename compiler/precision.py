@@ -8,7 +8,7 @@ half's range, as attention masks do.
 import math
 from collections.abc import Sequence
 
-from vkdelegate.compiler.ir import Attention, Field, Output, Pointwise, Reduce, Source, Tensor, tensors_read
+from vkdelegate.compiler.ir import Attention, Field, Kept, Pointwise, Reduce, Source, Tensor, tensors_read
 from vkdelegate.compiler.scalar import Const, Load, Op, Scalar
 from vkdelegate.serialization.dtypes import FLOATS, HALF_MAX
 from vkdelegate.serialization.graph import Precision
@@ -37,7 +37,7 @@ class HalfPolicy:
             self._huge.add(tensor)
         elif not is_sum and self._activations.intersection(tensors_read(fields)):
             self._activations.add(tensor)
-            if self._is_enabled and tensor.dtype == "float32" and not isinstance(tensor, Output):
+            if self._is_enabled and tensor.dtype == "float32" and not isinstance(tensor, Kept):
                 return "float16"
         return tensor.dtype
 

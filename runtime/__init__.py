@@ -1,5 +1,6 @@
 """Runs exported programs on Vulkan. It needs neither torch nor ExecuTorch."""
 
+from vkdelegate.runtime.bridge import register
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.serialization.errors import (
     DeviceError,
@@ -19,4 +20,5 @@ __all__ = [
     "UnsupportedError",
     "VkDelegateError",
     "load",
+    "register",
 ]

@@ -1,6 +1,6 @@
 """Checks the arrays of a run against a plan's inputs, and finds the dynamic sizes from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
-from vkdelegate.serialization.plan import Port
-from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, replace, terms
+from vkdelegate.serialization.plan import Parameter
+from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, lower, replace, terms, upper
 
 
 def describe(dtype: str, shape: Shape) -> str:
@@ -18,8 +18,14 @@ def describe(dtype: str, shape: Shape) -> str:
     return f"{dtype}[{', '.join(sizes)}]"
 
 
-def as_array(given: Any, name: str, dtype: str, shape: Shape) -> NDArray[Any]:
+def check_count(method: str, names: Sequence[str], given: Sequence[Any]) -> None:
+    if len(given) != len(names):
+        raise InputError(f"'{method}' takes {len(names)} input(s) ({', '.join(names)}), but got {len(given)}")
+
+
+def as_array(given: Any, parameter: Parameter) -> NDArray[Any]:
     """`given` as an array of the right dtype and rank."""
+    name, dtype, shape = parameter.name, parameter.dtype, parameter.shape
     expected = NUMPY_DTYPES[dtype]
     try:
         array = np.asarray(given)
@@ -40,9 +46,9 @@ def _mismatch(name: str, dtype: str, shape: Shape, array: NDArray[Any]) -> str:
     return f"input '{name}' must be {describe(dtype, shape)}, but is {describe(str(array.dtype), array.shape)}"
 
 
-def solve_sizes(ports: Sequence[Port], arrays: Sequence[NDArray[Any]]) -> dict[Atom, int]:
+def solve_sizes(ports: Sequence[Parameter], arrays: Sequence[NDArray[Any]]) -> dict[Atom, int]:
     """The value of each symbol. Raises if the arrays' shapes contradict the ports or each other."""
-    equations: list[tuple[Dim, int, Port, NDArray[Any]]] = []
+    equations: list[tuple[Dim, int, Parameter, NDArray[Any]]] = []
     for port, array in zip(ports, arrays):
         pairs = zip(port.shape, array.shape) if port.equals is None else [(port.equals, int(array))]
         equations += [(size, actual, port, array) for size, actual in pairs]
@@ -55,11 +61,12 @@ def solve_sizes(ports: Sequence[Port], arrays: Sequence[NDArray[Any]]) -> dict[A
         problem = _mismatch(port.name, port.dtype, port.shape, array)
         if port.equals is not None:
             problem = f"input '{port.name}' must be an integer in {'{}..{}'.format(*bounds(size))}, but is {actual}"
-        if unknown := [atom for atom in atoms(rest) if not atom.operands]:
-            symbol = unknown[0]
-            sizes[symbol], origins[symbol] = _solve(rest, symbol, actual), port.name
-            if not symbol.low <= sizes[symbol] <= symbol.high:
-                raise InputError(f"{problem}. Export with wider bounds to run this size")
+        if unknown := sorted((atom for atom in atoms(rest) if not atom.operands), key=repr):
+            solution = _solve(rest, unknown, actual)
+            if solution is None:
+                raise InputError(f"{problem}. Export with bounds that allow this size")
+            sizes.update(solution)
+            origins.update(dict.fromkeys(solution, port.name))
         if evaluate(size, sizes) != actual:
             others = sorted({f"'{origins[atom]}'" for atom in atoms(size) if atom in origins} - {f"'{port.name}'"})
             agreement = f"must be {evaluate(size, sizes)} to agree with {' and '.join(others)}"
@@ -67,8 +74,15 @@ def solve_sizes(ports: Sequence[Port], arrays: Sequence[NDArray[Any]]) -> dict[A
     return sizes
 
 
-def _solve(size: Dim, symbol: Atom, actual: int) -> int:
-    if len(atoms(size)) == 1 and (factor := terms(size).get((symbol,))):
-        return (actual - terms(size).get((), 0)) // factor
-    candidates = range(symbol.low, symbol.high + 1)
-    return next((value for value in candidates if evaluate(size, {symbol: value}) == actual), symbol.high + 1)
+def _solve(size: Dim, unknown: Sequence[Atom], actual: int) -> dict[Atom, int] | None:
+    """Values within their bounds for which `size` is `actual`."""
+    if not unknown or not lower(size) <= actual <= upper(size):
+        return {} if size == actual else None
+    symbol = unknown[0]
+    candidates: Iterable[int] = range(symbol.low, symbol.high + 1)
+    if len(atoms(size)) == 1 and set(terms(size)) <= {(), (symbol,)}:
+        candidates = [(actual - terms(size).get((), 0)) // terms(size).get((symbol,), 1)]
+    for value in candidates:
+        if (others := _solve(replace(size, {symbol: value}.get), unknown[1:], actual)) is not None:
+            return {symbol: value, **others}
+    return None

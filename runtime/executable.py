@@ -177,7 +177,7 @@ class Executable:
 
     def _write_inputs(self, given: Sequence[Any]) -> _Sizing:
         ports = self.plan.inputs
-        arrays = [as_array(item, port.name, port.dtype, port.shape) for item, port in zip(given, ports, strict=True)]
+        arrays = [as_array(item, port) for item, port in zip(given, ports, strict=True)]
         key = tuple(array.shape if port.equals is None else int(array) for array, port in zip(arrays, ports))
         if key not in self._sizings:
             if len(self._sizings) == _REMEMBERED_SHAPES:

@@ -20,10 +20,10 @@ def _compiler_fingerprint() -> str:
     return digest(*(path.read_bytes() for path in files))
 
 
-def plan_for(graph: memoryview, target: Target, progress: Progress | None) -> Plan:
+def plan_for(graph: bytes, target: Target, progress: Progress | None) -> Plan:
     toolchain = find_toolchain(target)
     target = toolchain.restrict(target)
-    key = digest(bytes(graph), repr(target), toolchain.identity, _compiler_fingerprint())
+    key = digest(graph, repr(target), toolchain.identity, _compiler_fingerprint())
     if stored := read_cache("plans", key):
         return decode_plan(stored)
 

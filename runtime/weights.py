@@ -28,6 +28,10 @@ class Weights:
         self._upload([(buffer, regions[buffer]) for buffer in new if buffer.role != Role.PACKED])
         return regions
 
+    def close(self) -> None:
+        self._regions.clear()
+        self.scope.close()
+
     def reset_state(self) -> None:
         self._upload([(buffer, region) for buffer, region in self._regions.items() if buffer.role == Role.STATE])
 

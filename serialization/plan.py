@@ -27,15 +27,22 @@ class Buffer:
     role: Role
     size: int
     key: str = ""
+    name: str = ""
 
 
 @dataclass(frozen=True)
-class Port:
+class Parameter:
+    """An input or output."""
+
     name: str
     dtype: str
     shape: Shape
+    equals: Dim | None
+
+
+@dataclass(frozen=True)
+class Port(Parameter):
     buffer: int
-    equals: Dim | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,7 @@ def decode_plan(data: bytes | memoryview) -> Plan:
 
     def port(record: Record) -> Port:
         shape, equals = (postfix.decode_sizes(record[field], symbols) for field in ("shape", "equals"))
-        return Port(record["name"], record["dtype"], shape, record["buffer"], next(iter(equals), None))
+        return Port(record["name"], record["dtype"], shape, next(iter(equals), None), record["buffer"])
 
     def dispatch(record: Record) -> Dispatch:
         words = record["bindings"]
@@ -119,7 +126,7 @@ def decode_plan(data: bytes | memoryview) -> Plan:
         tuple(root["features"].split()),
         root["max_groups"],
         symbols,
-        tuple(Buffer(Role(record["role"]), record["size"], record["key"]) for record in root["buffers"]),
+        tuple(Buffer(**{**record, "role": Role(record["role"])}) for record in root["buffers"]),
         tuple(map(port, root["inputs"])),
         tuple(map(port, root["outputs"])),
         tuple(Shader(**record) for record in root["shaders"]),

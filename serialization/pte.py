@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.errors import FormatError
+from vkdelegate.serialization.errors import FormatError, InputError
 from vkdelegate.serialization.graph import BACKEND_ID
 from vkdelegate.serialization.tables import Table, span, unpack
 
@@ -45,6 +45,7 @@ class Slot:
 
     dtype: str | None = None
     shape: tuple[int, ...] = ()
+    dim_order: tuple[int, ...] = ()
     is_dynamic: bool = False
     constant: NDArray[Any] | None = None
 
@@ -68,10 +69,11 @@ class Method:
 class ProgramFile:
     def __init__(self, source: Source) -> None:
         if isinstance(source, bytes | bytearray | memoryview):
-            self.name, self.data = "the given data", memoryview(source)
+            self.path, self.data = None, memoryview(source)
         else:
-            self.name, self.data = os.fspath(source), _map(os.fspath(source))
-        if self.data[4:6] != b"ET":
+            self.path, self.data = os.fspath(source), _map(os.fspath(source))
+        self.name = self.path or "the given data"
+        if bytes(self.data[4:6]) != b"ET":
             raise FormatError(f"{self.name} is not an ExecuTorch program. Make one with `vkdelegate export`")
         try:
             self._read()
@@ -80,6 +82,11 @@ class ProgramFile:
         except FormatError as error:
             raise FormatError(f"{self.name}: {error}") from error
 
+    def method(self, name: str) -> Method:
+        if name not in self.methods:
+            raise InputError(f"the program has no method '{name}'. It has: {', '.join(self.methods)}")
+        return self.methods[name]
+
     def weight(self, key: str) -> memoryview:
         if key not in self.named_data:
             raise FormatError(f"{self.name} lacks the data of weight {key}. Export it again")
@@ -87,10 +94,12 @@ class ProgramFile:
 
     def _read(self) -> None:
         self._root = Table(self.data)
-        has_segments = self.data[8:10] == b"eh"
+        has_segments = bytes(self.data[8:10]) == b"eh"
         base = unpack(self.data, _SEGMENT_BASE_POSITION, "Q") if has_segments else 0
         self._segments = [span(self.data, base + s.scalar(0, "Q"), s.scalar(1, "Q")) for s in self._root.tables(4)]
-        self.named_data = {item.string(0): self._segments[item.scalar(1, "I")] for item in self._root.tables(7)}
+        self.named_data: dict[str, memoryview] = {
+            item.string(0): self._segments[item.scalar(1, "I")] for item in self._root.tables(7)
+        }
         self.methods = {method.name: method for method in map(self._method, self._root.tables(1))}
 
     def _method(self, plan: Table) -> Method:
@@ -126,15 +135,15 @@ class ProgramFile:
             return Slot()
         tensor = _required(value.table(1))
         dtype, shape = SCALAR_TYPES.get(tensor.scalar(0, "B")), tensor.scalars(2, "i")
+        order = tensor.scalars(3, "B")
         data_index, is_mutable = tensor.scalar(5, "I"), tensor.table(6) is not None
         if dtype is None or is_mutable or not data_index:
-            return Slot(dtype, shape, tensor.scalar(8, "B") != 0)
+            return Slot(dtype, shape, order, tensor.scalar(8, "B") != 0)
         constants = _required(self._root.table(5))
         segment, offset = self._segments[constants.scalar(0, "I")], constants.scalars(1, "Q")[data_index]
-        order = tensor.scalars(3, "B")
         stored = span(segment, offset, int(np.prod(shape)) * NUMPY_DTYPES[dtype].itemsize)
         array = np.frombuffer(stored, NUMPY_DTYPES[dtype]).reshape([shape[axis] for axis in order])
-        return Slot(dtype, shape, constant=array.transpose(np.argsort(order)))
+        return Slot(dtype, shape, order, constant=array.transpose(np.argsort(order)))
 
 
 def _required(table: Table | None) -> Table:

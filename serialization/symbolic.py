@@ -99,7 +99,7 @@ class Remainder(Binary):
         return 0, upper(self.right) - 1
 
     def ceiling(self) -> Dim:
-        return self.right - 1
+        return self.expr if self.is_size else self.right - 1
 
 
 class Minimum(Binary):

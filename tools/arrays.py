@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError
 from vkdelegate.serialization.files import atomic_write
+from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.symbolic import upper
-from vkdelegate.tools.summary import Signature
 
 Array = NDArray[Any]
 
@@ -28,7 +28,7 @@ def _read(path: Path) -> dict[str, Array]:
         raise FormatError(f"{path} is not a .npy or .npz file of numbers. Write it with numpy.save") from error
 
 
-def read_inputs(paths: Sequence[Path], expected: Sequence[Signature]) -> list[Array]:
+def read_inputs(paths: Sequence[Path], expected: Sequence[Parameter]) -> list[Array]:
     """Arrays of a .npz that are named after inputs go to those; all others fill the remaining inputs in order."""
     names = [item.name for item in expected]
     entries = [(path, name, array) for path in paths for name, array in _read(path).items()]
@@ -45,7 +45,7 @@ def read_inputs(paths: Sequence[Path], expected: Sequence[Signature]) -> list[Ar
     return [named[name] if name in named else unnamed.pop(0) for name in names]
 
 
-def made_up_inputs(expected: Sequence[Signature]) -> list[Array]:
+def made_up_inputs(expected: Sequence[Parameter]) -> list[Array]:
     """At the largest sizes: random floats, and ones elsewhere, which suit both ids and masks."""
     generator = np.random.default_rng(0)
     shapes = [[upper(size) for size in item.shape] for item in expected]

@@ -12,7 +12,7 @@ _UNROLLED_TAPS = 25
 
 def _items(job: Job, variant: Variant) -> Dim:
     images, height, width, channels = job.kernel.root.tensor.shape
-    return images * height * ceil_div(width, variant["pixels"]) * (channels // variant["width"])
+    return images * height * ceil_div(width, variant["pixels"]) * ceil_div(channels, variant["width"])
 
 
 def candidates(job: Job) -> list[Variant]:

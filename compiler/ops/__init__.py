@@ -2,14 +2,19 @@
 
 from vkdelegate.compiler.ops import (  # noqa: F401
     attention,
+    bags,
     convolution,
     creation,
+    distances,
     elementwise,
     indexing,
     linear,
     normalization,
     pooling,
     reductions,
+    resampling,
+    scatter,
+    sorting,
     views,
 )
 from vkdelegate.compiler.ops.registry import LOWERINGS

@@ -63,7 +63,9 @@ def convolution(
     groups: int,
 ) -> Tensor:
     rank = x.rank - 2
-    window = _Window(weight.shape[2:], *(per_axis(v, rank) for v in (stride, padding, dilation)), is_transposed)
+    window = _Window(
+        weight.shape[2:], per_axis(stride, rank), per_axis(padding, rank), per_axis(dilation, rank), is_transposed
+    )
     # From here on, weights are [group, output channel, input channel, taps...].
     weight = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
     weight = move_axis(weight, 1, 2) if is_transposed else weight

@@ -5,6 +5,7 @@ from vkdelegate.compiler.ops.common import compute_dtype, full
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.scalar import Number, cast
 from vkdelegate.serialization.dtypes import FLOATS
+from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Expr, bounds
 
@@ -32,3 +33,10 @@ def arange(out: Value, start: Number | Expr, _end: object, step: Number | Expr, 
         if all(abs(bound) < 1 << 31 for end in (first, first + out.shape[0] * stride) for bound in bounds(end)):
             return pointwise(out.shape, lambda at: cast(first + at[0] * stride, dtype))
     return pointwise(out.shape, lambda at: cast(at[0], dtype) * cast(step, dtype) + cast(start, dtype))
+
+
+@lowers("native_dropout")
+def dropout(out: Value, x: Tensor, probability: float, is_training: bool | None) -> list[Tensor]:
+    if probability and is_training is not False:
+        raise UnsupportedError("it draws random numbers; call eval() on the model")
+    return [x, full(x.shape, True, "bool")]

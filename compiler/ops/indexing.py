@@ -1,6 +1,7 @@
 """Gathers: pointwise tensors whose positions are read from other tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 from vkdelegate.compiler.ir import Tensor, pointwise
 from vkdelegate.compiler.ops.common import At, read, replaced, reshape
@@ -8,10 +9,10 @@ from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.scalar import Scalar, lookup, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim
+from vkdelegate.serialization.symbolic import Dim, Shape
 
 
-def _at_least_1d(x: Tensor) -> Tensor:
+def at_least_1d(x: Tensor) -> Tensor:
     return x if x.rank else reshape(x, (1,))
 
 
@@ -22,7 +23,7 @@ def embedding(out: Value, table: Tensor, ids: Tensor, *_: object) -> Tensor:
 
 @lowers("index_select")
 def index_select(out: Value, x: Tensor, dim: int, positions: Tensor) -> Tensor:
-    x, positions = _at_least_1d(x), _at_least_1d(positions)
+    x, positions = at_least_1d(x), at_least_1d(positions)
     dim %= x.rank
     shape = replaced(x.shape, dim, positions.shape[0])
     picked = pointwise(shape, lambda at: x.checked(replaced(at, dim, lookup(positions[at[dim],], x.shape[dim]))))
@@ -31,29 +32,43 @@ def index_select(out: Value, x: Tensor, dim: int, positions: Tensor) -> Tensor:
 
 @lowers("gather")
 def gather(out: Value, x: Tensor, dim: int, positions: Tensor, *_: object) -> Tensor:
-    x, positions = _at_least_1d(x), _at_least_1d(positions)
+    x, positions = at_least_1d(x), at_least_1d(positions)
     dim %= x.rank
     picked = pointwise(positions.shape, lambda at: x.checked(replaced(at, dim, lookup(positions[at], x.shape[dim]))))
     return reshape(picked, out.shape)
 
 
-def indexed_position(shape: Sequence[Dim], indices: Sequence[Tensor | None], at: At) -> list[Dim]:
-    """The position in a tensor of `shape` that element `at` of `tensor[indices]` stands for."""
+def broadcast_shape(tensors: Collection[Tensor]) -> Shape:
+    sizes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in sizes)[::-1]
+
+
+def first_indexed_axis(axes: Collection[int]) -> int:
+    """In `x[indices]` the indices' own axes replace the indexed ones if those are adjacent, and else come first."""
+    return min(axes) if max(axes) - min(axes) < len(axes) else 0
+
+
+def checked_position(index: Tensor, at: At, size: Dim) -> Dim:
+    """An element of `index` as a position. Negative ones count from the end."""
+    value = read(index, at, index.dtype)
+    return lookup(where(value < 0, value + size, value), size)
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def index(out: Value, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in ("bool", "uint8") for index in given.values()):
         raise UnsupportedError("the shape of a selection by mask depends on data")
-    rank = max(index.rank for index in given.values())
-    # The indices' own axes take the place of the indexed ones if those are adjacent, and else come first.
-    start = min(given) if max(given) - min(given) < len(given) else 0
-    chosen, others = at[start : start + rank], iter((*at[:start], *at[start + rank :]))
+    start = first_indexed_axis(given)
+    end = start + len(broadcast_shape(given.values()))
 
-    def position(axis: int) -> Dim:
-        value: Scalar = read(given[axis], chosen, given[axis].dtype)
-        return lookup(where(value < 0, value + shape[axis], value), shape[axis])
+    def element(at: At) -> Scalar:
+        others = iter((*at[:start], *at[end:]))
+        return x.checked(
+            [
+                checked_position(given[a], at[start:end], x.shape[a]) if a in given else next(others)
+                for a in range(x.rank)
+            ]
+        )
 
-    return [position(axis) if axis in given else next(others) for axis in range(len(shape))]
-
-
-@lowers("index.Tensor")
-def index(out: Value, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    return pointwise(out.shape, lambda at: x.checked(indexed_position(x.shape, indices, at)))
+    return pointwise(out.shape, element)

@@ -139,3 +139,18 @@ def batch_norm_from_batch(
     mean, inverse = _statistics(_widen(x), (0, *range(2, x.rank)), epsilon)
     centred = elementwise(x.shape, mean.dtype, lambda a, b, c: (a - b) * c, x, mean, inverse)
     return [_affine(centred, *_per_channel(x, weight, bias)), *(reshape(v, x.shape[1:2]) for v in (mean, inverse))]
+
+
+@lowers("_native_batch_norm_legit_functional")
+def batch_norm_with_update(out: Value, x: Tensor, *arguments: Any) -> list[Tensor]:
+    weight, bias, running_mean, running_variance, is_training, momentum, epsilon = arguments
+    if not is_training:
+        results = batch_norm(out, x, weight, bias, running_mean, running_variance, momentum, epsilon)
+        return [*results, running_mean, running_variance]
+
+    def blend(old: Tensor, new: Tensor) -> Tensor:
+        return elementwise(old.shape, new.dtype, lambda a, b: a * (1 - momentum) + b * momentum, old, new)
+
+    results = batch_norm_from_batch(out, x, weight, bias, True, momentum, epsilon)
+    variance = reshape(variance_over(_widen(x), (0, *range(2, x.rank)), 1), x.shape[1:2])
+    return [*results, blend(running_mean, results[1]), blend(running_variance, variance)]

@@ -12,6 +12,20 @@ AnyLowering = TypeVar("AnyLowering", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 
+# Why operators whose names hold these words have no lowering. This only words the refusal.
+_REASONS = {
+    "it is a Fourier transform": ("fft",),
+    "it draws random numbers": ("rand", "bernoulli", "multinomial", "uniform"),
+    "it belongs to the backward pass": ("backward",),
+    "the shape of its result depends on data": ("nonzero", "unique", "masked_select"),
+    "it reads a number from a tensor, for later shapes to depend on": ("_local_scalar_dense",),
+}
+
+
+def reason_for_missing(op: str) -> str:
+    found = (reason for reason, words in _REASONS.items() if any(word in op for word in words))
+    return next(found, "there is no lowering for this operator")
+
 
 def lowers(*names: str) -> Callable[[AnyLowering], AnyLowering]:
     """Register for operators such as "relu" (the default ATen overload), "add.Tensor" or "library::op"."""

@@ -74,6 +74,10 @@ ROWS = {
         lambda i, d: (i + 1, i * 3, (d + 1e-12 - 1) * 1e12, d.sum(), d @ d),
         lambda: (torch.tensor([2**40, -(2**50)]), torch.ones(3, dtype=torch.float64)),
     ),
+    "widened integers against constants": (
+        lambda i, x: (i.long() < 2, i.long() >= 0, i.long().clamp(-1, 2), i.long().abs() % 3, x[torch.arange(5)]),
+        lambda: (torch.tensor([-3, 0, 1, 2, 70], dtype=torch.int32), randn(5, 8)),
+    ),
     "views": (
         lambda x: (
             x.permute(2, 0, 1).reshape(6, 20),
@@ -140,6 +144,44 @@ ROWS = {
     "group and instance norm": (
         lambda x, w: (F.group_norm(x, 2, w, w), F.instance_norm(x, weight=w)),
         lambda: (randn(2, 6, 5, 4) + 1, randn(6)),
+    ),
+    "short sorts": (
+        lambda x, i: (*x.sort(1), *i.sort(dim=0, descending=True, stable=True), *x.topk(3, largest=False)),
+        lambda: (randn(3, 40).index_fill(1, torch.tensor([7]), math.nan), randint(0, 5, (33, 2))),
+    ),
+    "long sort": (lambda i: i.sort(stable=True), lambda: (randint(0, 900, (5, 1001), dtype=torch.int32),)),
+    "scatters": (
+        lambda x, i, v: (
+            x.scatter(1, i, v),
+            x.scatter(0, i[:2] % 3, 7),
+            x.scatter_add(1, i, v),
+            *(x.scatter_reduce(1, i, v, how, include_self=False) for how in ("mean", "amax", "prod")),
+            x.index_put((i[0] % 3, -i[1]), v[0], accumulate=True),
+            x.index_put((x > 0,), v[0, 0]),
+            x.masked_scatter(x > 0, v.repeat(2, 1)),
+        ),
+        lambda: (randn(3, 6), randint(0, 6, (3, 5)), randn(3, 5)),
+    ),
+    "long scatter": (
+        lambda x, i, v: x.index_add(0, i, v),
+        lambda: (randn(9000, 4), randint(0, 9000, (600,)) // 50 * 50, randn(600, 4)),
+    ),
+    "resampling": (
+        lambda x, grid: (
+            F.interpolate(x, scale_factor=2),
+            F.interpolate(x, (7, 4)),
+            F.interpolate(x, (9, 4), mode="bilinear"),
+            F.interpolate(x, scale_factor=1.5, mode="bilinear", align_corners=True),
+            F.grid_sample(x, grid, align_corners=False),
+            F.grid_sample(x, grid, "nearest", "border", True),
+            F.grid_sample(x, grid, "bicubic", "reflection", False),
+            F.fold(F.unfold(x, 2, padding=1), (5, 6), 2, padding=1),
+        ),
+        lambda: (randn(2, 3, 5, 6), randn(2, 4, 3, 2)),
+    ),
+    "distances and bags": (
+        lambda x, i: (torch.cdist(x, x[:3], 3), F.pdist(x), *(F.embedding_bag(i, x, mode=m) for m in ("mean", "max"))),
+        lambda: (randn(6, 4), randint(0, 6, (3, 2))),
     ),
     "rank 0 and rank 9": (
         lambda s, x: (s * 2, s.softmax(0), (x + s).transpose(0, 8).sum(3)),

@@ -99,6 +99,7 @@ def distance_from_eager(installed, name, precision, folder):
         return error, relative_error(model.half()(**halves)[0], expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_eager_from_a_wheel(name, precision, from_wheel, tmp_path):

@@ -1,0 +1,115 @@
+"""The two ways to run a method: by ourselves, or through ExecuTorch when it has other operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vkdelegate.runtime import bridge
+from vkdelegate.runtime.arguments import as_array, check_count, solve_sizes
+from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.session import Session
+from vkdelegate.runtime.signature import describe_method, from_slot
+from vkdelegate.serialization.dtypes import NUMPY_DTYPES
+from vkdelegate.serialization.errors import InputError, ToolchainError, UnsupportedError
+from vkdelegate.serialization.pte import Method, ProgramFile
+
+
+class DelegatedMethod:
+    """A method whose every instruction is a call to this delegate."""
+
+    def __init__(self, method: Method, session: Session) -> None:
+        self._method = method
+        self.executables = [session.executable(call.payload) for call in method.calls]
+        names = {
+            slot: port.name
+            for call, executable in zip(method.calls, self.executables)
+            for slot, port in zip(call.arguments, executable.plan.inputs)
+        }
+        self._names = [names.get(slot, f"input_{number}") for number, slot in enumerate(method.inputs)]
+        # No kernel reads these: they are unused, returned as they are, or numbers that were fixed at export.
+        self._others = {
+            slot: from_slot(method, name, slot) for name, slot in zip(self._names, method.inputs) if slot not in names
+        }
+
+    def run(self, given: Sequence[Any]) -> list[Array]:
+        method = self._method
+        check_count(method.name, self._names, given)
+        values = dict(zip(method.inputs, given))
+        for slot, parameter in self._others.items():
+            fixed = method.slots[slot].constant
+            if method.slots[slot].dtype:
+                values[slot] = as_array(values[slot], parameter)
+                solve_sizes([parameter], [values[slot]])
+            elif fixed is not None and not np.array_equal(values[slot], fixed):
+                raise InputError(f"input '{parameter.name}' was fixed to {fixed} at export, but is {values[slot]!r}")
+
+        def value(slot: int) -> Any:
+            return values[slot] if slot in values else method.slots[slot].constant
+
+        made: dict[int, Array] = {}
+        for call, executable in zip(method.calls, self.executables):
+            count = len(executable.plan.inputs)
+            made.update(zip(call.arguments[count:], executable.run([value(slot) for slot in call.arguments[:count]])))
+            values.update(made)
+        # Popping hands out each fresh array once; anything else is copied, so that the caller owns it.
+        return [made.pop(slot) if slot in made else np.array(value(slot)) for slot in method.outputs]
+
+
+class MixedMethod:
+    """A method with CPU operators or other delegates, which ExecuTorch's runtime runs around ours."""
+
+    def __init__(self, file: ProgramFile, method: Method, session: Session) -> None:
+        self._method, self._session = method, session
+        self._parameters = describe_method(method)[0]
+        self._needs = ", ".join(dict.fromkeys(method.foreign))
+        try:
+            bridge.register()
+        except ToolchainError as error:
+            raise ToolchainError(
+                f"'{method.name}' needs ExecuTorch's runtime for {self._needs}, but {error}"
+            ) from error
+        from executorch.runtime import Runtime, Verification
+
+        try:
+            with bridge.calling_for(session):
+                source = file.path or bytes(file.data)
+                self._program = Runtime.get().load_program(source, verification=Verification.Minimal)
+                self._loaded = self._program.load_method(method.name)
+        except RuntimeError as error:
+            raise UnsupportedError(
+                f"ExecuTorch cannot load '{method.name}', which needs {self._needs}: {error}"
+            ) from error
+
+    def run(self, given: Sequence[Any]) -> list[Array]:
+        check_count(self._method.name, [parameter.name for parameter in self._parameters], given)
+        arguments = list(given)
+        for number, (parameter, slot) in enumerate(zip(self._parameters, self._method.inputs)):
+            if self._method.slots[slot].dtype:
+                array = as_array(given[number], parameter)
+                solve_sizes([parameter], [array])
+                arguments[number] = _to_torch(array, self._method.slots[slot].dim_order)
+            elif isinstance(given[number], np.ndarray | np.generic):
+                arguments[number] = given[number].item()
+        try:
+            with bridge.calling_for(self._session):
+                return [_to_numpy(output) for output in self._loaded.execute(arguments)]
+        except RuntimeError as error:
+            raise InputError(f"ExecuTorch could not run {self._needs} on these inputs: {error}") from error
+
+
+def _to_torch(array: Array, order: Sequence[int]) -> Any:
+    import torch
+
+    stored = np.array(array.transpose(order), order="C")
+    is_bfloat = stored.dtype == NUMPY_DTYPES["bfloat16"]
+    tensor = torch.from_numpy(stored.view(np.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(stored)
+    return tensor.permute(np.argsort(order).tolist())
+
+
+def _to_numpy(value: Any) -> Array:
+    import torch
+
+    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
+        return np.array(value.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
+    return np.array(value.numpy() if isinstance(value, torch.Tensor) else value)

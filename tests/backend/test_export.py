@@ -1,0 +1,88 @@
+import math
+
+import pytest
+import torch
+from executorch.exir import to_edge, to_edge_transform_and_lower
+from torch import nn
+from torch.export import Dim
+
+from support import Function, assert_matches, check_export, exported_bytes
+from vkdelegate.backend import ExportError, VkDelegateError, export
+from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.runtime import load
+from vkdelegate.serialization.pte import ProgramFile
+
+
+def cpu_nodes(model, *inputs, dynamic=None, **options):
+    partitioner = VulkanPartitioner(**options)
+    to_edge_transform_and_lower(torch.export.export(model, inputs, dynamic_shapes=dynamic), partitioner=[partitioner])
+    return partitioner.cpu_nodes
+
+
+@pytest.mark.parametrize("is_decomposed_first", [False, True])
+def test_executorch_flows_give_one_partition(is_decomposed_first):
+    model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 5, 16)
+    exported, partitioner = torch.export.export(model, (x,)), VulkanPartitioner()
+    if is_decomposed_first:
+        edge = to_edge(exported).to_backend(partitioner)
+    else:
+        edge = to_edge_transform_and_lower(exported, partitioner=[partitioner])
+    data = edge.to_executorch().buffer
+    method = ProgramFile(data).methods["forward"]
+    assert len(method.calls) == 1 and not method.foreign and not partitioner.cpu_nodes
+    with load(data) as program:
+        assert_matches(program.run(x.numpy()), model(x))
+
+
+def test_top_level_sequential_and_infinite_constants():
+    check_export(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), torch.randn(2, 3, 5, 5))
+    check_export(lambda x: x.masked_fill(x > 0.5, -math.inf).softmax(1), torch.randn(3, 9))
+
+
+@pytest.mark.parametrize("precision,itemsize", [("fp32", 4), ("fp16", 2)])
+def test_a_tied_weight_is_stored_once(precision, itemsize):
+    model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 2000, bias=False))
+    model[1].weight = model[0].weight
+    size = len(exported_bytes(model, torch.tensor([1, 2]), precision=precision))
+    assert 1 < size / (2000 * 64 * itemsize) < 1.05
+
+
+def test_each_cpu_node_is_reported_with_its_reason(caplog):
+    model = nn.Sequential(nn.ReLU(), Function(lambda x: x.double().exp() + torch.rand(3)))
+    left = {node.op: (node.module_path, node.reason) for node in cpu_nodes(model, torch.randn(3))}
+    assert left == {
+        "aten.exp.default": ("1", "GLSL has no exp for float64"),
+        "aten.rand.default": ("1", "it draws random numbers"),
+    }
+    assert "(aten.rand.default in 1) stays on the CPU: it draws random numbers" in caplog.text
+
+
+def test_an_unbounded_size_says_how_to_bound_it():
+    (node,) = cpu_nodes(nn.ReLU(), torch.randn(3), dynamic=({0: Dim("rows")},))
+    assert "no upper bound" in node.reason and "max=" in node.reason
+
+
+@pytest.mark.parametrize(
+    "options,paths",
+    [
+        ({"operator_blocklist": [torch.ops.aten.linear]}, {"0", "2.0"}),
+        ({"operator_allowlist": ["aten.linear.default"]}, {"1", "2.1"}),
+        ({"nn_module_blocklist": [nn.Tanh, "ReLU"]}, {"1", "2.1"}),
+        ({"nn_module_allowlist": ["2"], "nn_module_blocklist": ["2.0"]}, {"0", "1", "2.0"}),
+    ],
+)
+def test_allow_and_block_lists(options, paths):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    assert {node.module_path for node in cpu_nodes(model, torch.randn(2, 4), **options)} == paths
+
+
+def test_a_failed_export_names_the_cause_and_keeps_the_old_file(tmp_path):
+    path, x = tmp_path / "model.pte", torch.randn(3)
+    path.write_bytes(b"old")
+    with pytest.raises(ExportError, match="could not trace"):
+        export(Function(lambda x: x if x.sum() > 0 else -x), (x,), path)
+    with pytest.raises(VkDelegateError, match="precision must be 'fp32' or 'fp16'"):
+        export(nn.ReLU(), (x,), path, precision="half")
+    with pytest.raises(ExportError, match="folder that exists"):
+        export(nn.ReLU(), (x,), tmp_path / "missing" / "model.pte")
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"

@@ -1,0 +1,198 @@
+import gc
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from support import assert_matches, check_export, exported_bytes, to_numpy
+from vkdelegate.runtime import DeviceError, FormatError, InputError, load
+from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.shaders.toolchain import Toolchain
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(50, 16), nn.Linear(16, 4)
+
+    def forward(self, ids, weights):
+        return self.head(self.table(ids) * weights[..., None]).softmax(1)
+
+
+def tagger_inputs(length):
+    return torch.randint(0, 50, (2, length)), torch.rand(2, length)
+
+
+@pytest.fixture(scope="module")
+def tagger():
+    model, length = Tagger().eval(), Dim("length", max=64)
+    return model, exported_bytes(model, *tagger_inputs(5), dynamic=({1: length}, {1: length}))
+
+
+@pytest.fixture
+def program(tagger):
+    with load(tagger[1]) as loaded:
+        yield loaded
+
+
+def check_run(program, model, length):
+    inputs = tagger_inputs(length)
+    assert_matches(program.run(*map(to_numpy, inputs)), model(*inputs))
+
+
+def test_a_new_size_compiles_and_creates_nothing(program, tagger, monkeypatch):
+    monkeypatch.setattr(Toolchain, "compile", None)
+    for name in ("vkCreateComputePipelines", "vkAllocateMemory", "vkBeginCommandBuffer"):
+        monkeypatch.setattr(api(), name, None)
+    for length in (17, 1, 64, 17):
+        check_run(program, tagger[0], length)
+
+
+IDS, WEIGHTS = np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    "inputs,message",
+    [
+        ((IDS,), r"takes 2 input\(s\) \(ids, weights\), but got 1"),
+        ((IDS[0], WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is int64\[3\]"),
+        ((IDS[:1], WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is int64\[1, 3\]"),
+        ((WEIGHTS, WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is float32\[2, 3\]"),
+        ((IDS, WEIGHTS[:, :2]), r"'weights' must .* size 2 must be 3 to agree with 'ids'"),
+        ((np.zeros((2, 65), np.int64), np.ones((2, 65), np.float32)), r"1..64\], but is int64\[2, 65\]. Export with"),
+        (("text", WEIGHTS), "'ids' must be .* Pass a numpy array"),
+        ((IDS + 50, WEIGHTS), "index is out of range"),
+        ((IDS - 1, WEIGHTS), "index is out of range"),
+        ((IDS + 2**32, WEIGHTS), "index is out of range"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_the_program_usable(program, tagger, inputs, message):
+    with pytest.raises(InputError, match=message):
+        program.run(*inputs)
+    check_run(program, tagger[0], 3)
+
+
+@pytest.mark.parametrize("operator", [lambda x, i: x.gather(0, i), lambda x, i: x.scatter(0, i, 1.0)])
+def test_gather_and_scatter_check_their_indices(operator):
+    x, index = torch.randn(4), torch.tensor([3, 0])
+    with load(exported_bytes(operator, x, index)) as program:
+        with pytest.raises(InputError, match="index is out of range"):
+            program.run(x.numpy(), np.array([1, 4]))
+        assert_matches(program.run(x.numpy(), index.numpy()), operator(x, index))
+
+
+def test_any_memory_order_gives_the_same_result(program):
+    ids, weights = map(to_numpy, tagger_inputs(6))
+    (clean,) = program.run(ids, weights)
+    np.testing.assert_array_equal(program.run(np.asfortranarray(ids), weights.astype(">f4"))[0], clean)
+
+
+def test_outputs_belong_to_the_caller_and_runs_give_equal_bits(tagger):
+    inputs = list(map(to_numpy, tagger_inputs(9)))
+    with load(tagger[1]) as program:
+        (first,) = program.run(*inputs)
+        assert {program.run(*inputs)[0].tobytes() for _ in range(50)} == {first.tobytes()}
+        kept = first.copy()
+        program.run(*map(to_numpy, tagger_inputs(9)))
+    np.testing.assert_array_equal(first, kept)
+    assert first.flags.owndata and first.flags.writeable
+
+
+def test_threads_share_a_program(program, tagger):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda length: check_run(program, tagger[0], length), range(1, 25)))
+
+
+def test_closed_program_unknown_method_and_unknown_device(tagger):
+    program = load(tagger[1])
+    with pytest.raises(InputError, match=r"no method 'decode'\. It has: forward"):
+        program.run(method="decode")
+    program.close()
+    program.close()
+    with pytest.raises(InputError, match="closed"):
+        program.run(IDS, WEIGHTS)
+    with pytest.raises(DeviceError, match=r"no Vulkan device 'abacus'.* 0: "):
+        load(tagger[1], device="abacus")
+
+
+def test_closing_or_dropping_a_program_frees_its_memory(tagger, monkeypatch):
+    gc.collect()
+    calls = []
+    for name in ("vkAllocateMemory", "vkFreeMemory"):
+        real = getattr(api(), name)
+        monkeypatch.setattr(api(), name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
+    load(tagger[1]).close()
+    load(tagger[1])
+    gc.collect()
+    assert calls.count("vkAllocateMemory") == calls.count("vkFreeMemory") > 0
+
+
+def test_files_that_are_not_programs(tagger, tmp_path):
+    with pytest.raises(FormatError, match=r"cannot read .*missing\.pte"):
+        load(tmp_path / "missing.pte")
+    (tmp_path / "empty.pte").touch()
+    for source in (tmp_path / "empty.pte", b"PK\x03\x04 not a program"):
+        with pytest.raises(FormatError, match="not an ExecuTorch program"):
+            load(source)
+    for size in (20, 300, len(tagger[1]) - 1):
+        with pytest.raises(FormatError, match="truncated or damaged"):
+            load(tagger[1][:size])
+
+
+def test_a_second_load_compiles_nothing_and_a_damaged_cache_does_no_harm(tagger, tmp_path, monkeypatch):
+    monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path))
+    load(tagger[1]).close()
+    entries = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {"spirv", "plans", "pipelines"} <= {path.parent.name for path in entries}
+    with monkeypatch.context() as patch:
+        patch.setattr(Toolchain, "_run", None)
+        load(tagger[1]).close()
+    for path in entries:
+        os.truncate(path, path.stat().st_size // 2)
+    with load(tagger[1]) as program:
+        check_run(program, tagger[0], 4)
+
+
+def test_python_does_no_work_for_each_dispatch():
+    def calls_in_a_run(layers):
+        x = torch.randn(4, 8)
+        with load(exported_bytes(nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))), x)) as program:
+            array, events = x.numpy(), []
+            program.run(array)
+            gc.collect()
+            sys.setprofile(lambda frame, event, _: events.append(event) if event == "call" else None)
+            program.run(array)
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls_in_a_run(1) == calls_in_a_run(12) > 0
+
+
+def test_unused_repeated_and_passed_through_values():
+    check_export(lambda a, unused, b: (a, a + b, a + b, torch.ones(2), b.shape[0]), *(torch.randn(3) for _ in range(3)))
+
+
+def test_integers_in_and_out():
+    def model(x, count):
+        return x * count, x.shape[0] + 1
+
+    dynamic = ({0: Dim("rows", max=9)}, Dim.DYNAMIC)
+    check_export(model, torch.randn(4, 2), 5, dynamic=dynamic, also=[(torch.randn(7, 2), 11)])
+
+
+def test_channels_last_input():
+    check_export(nn.Conv2d(8, 8, 3), torch.randn(2, 8, 6, 5).contiguous(memory_format=torch.channels_last))
+
+
+def test_new_memory_holds_no_trace_of_an_earlier_model():
+    x = torch.full((5, 9), 1e30)
+    check_export(nn.Linear(9, 7), x)
+    layer = nn.Linear(9, 7, bias=False)
+    nn.init.zeros_(layer.weight)
+    with load(exported_bytes(layer, x)) as program:
+        assert not program.run(x.numpy())[0].any()

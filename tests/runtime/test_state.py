@@ -1,0 +1,81 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+
+from support import assert_matches, exported_bytes, to_numpy
+from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.runtime import load
+from vkdelegate.serialization.pte import ProgramFile
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(3))
+        self.register_buffer("history", torch.ones(3))
+
+    def forward(self, x):
+        before = self.total.flip(0)
+        self.total.add_(x)
+        self.history.copy_(self.history.roll(1) + before)
+        return self.total * 2, before, self.history
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 48) for _ in range(2))
+        for name in ("k0", "v0", "k1", "v1"):
+            self.register_buffer(name, torch.zeros(1, 2, 8, 8))
+
+    def forward(self, x, position):
+        for number, layer in enumerate(self.layers):
+            q, k, v = layer(x).view(1, 1, 3, 2, 8).permute(2, 0, 3, 1, 4)
+            keys, values = getattr(self, f"k{number}"), getattr(self, f"v{number}")
+            keys[:, :, position] = k
+            values.index_copy_(2, position, v)
+            x = x + F.scaled_dot_product_attention(q, keys, values, torch.arange(8) <= position[:, None]).reshape(1, 16)
+        return x
+
+
+@pytest.mark.parametrize(
+    "model,step",
+    [(Accumulator, lambda _: (torch.randn(3),)), (Decoder, lambda n: (torch.randn(1, 16), torch.tensor([n])))],
+)
+def test_state_lives_on_the_device_until_reset(model, step):
+    model = model()
+    data = exported_bytes(copy.deepcopy(model), *step(0))
+    method = ProgramFile(data).methods["forward"]
+    assert len(method.calls) == 1 and not method.foreign
+    with load(data) as program, torch.no_grad():
+        for _ in range(2):
+            eager = copy.deepcopy(model)
+            for inputs in map(step, range(8)):
+                assert_matches(program.run(*map(to_numpy, inputs)), eager(*inputs))
+            program.reset()
+
+
+def test_methods_share_weights_and_state():
+    class Counter(nn.Module):
+        def __init__(self, layer, writes):
+            super().__init__()
+            self.layer, self.writes = layer, writes
+            self.register_buffer("count", torch.zeros(1))
+
+        def forward(self, x):
+            if self.writes:
+                self.count.add_(1)
+            return self.layer(x) + self.count
+
+    layer, x = nn.Linear(256, 256), torch.randn(2, 256)
+    methods = {name: torch.export.export(Counter(layer, name == "step"), (x,)) for name in ("step", "peek")}
+    data = to_edge_transform_and_lower(methods, partitioner=[VulkanPartitioner()]).to_executorch().buffer
+    assert len(data) < 1.1 * layer.weight.nbytes
+    with load(data) as program:
+        for count in (1, 2):
+            assert_matches(program.run(x.numpy(), method="step"), layer(x) + count)
+            assert_matches(program.run(x.numpy(), method="peek"), layer(x) + count)
