@@ -14,6 +14,7 @@ from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.preprocess import VkDelegate
 from vkdelegate.backend.state import separate_outputs_from_state, tag_state
 from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
@@ -58,7 +59,7 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return separate_outputs_from_state(exported_program)
+        return separate_outputs_from_state(flatten_nonzero(exported_program))
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram

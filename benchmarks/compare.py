@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -133,10 +134,13 @@ def main() -> None:
         with ProcessPoolExecutor(os.cpu_count(), SPAWN) as pool:
             for job in [pool.submit(runners.prepare, case, kind, folder) for case, kind in jobs]:
                 job.result()
-        rows = {case: run_case(case, folder, options) for case in cases}
+        rows = {}
+        for case in cases:
+            print(f"Timing {case}", file=sys.stderr, flush=True)
+            rows[case] = run_case(case, folder, options)
+            if options.json:
+                options.json.write_text(json.dumps(rows, indent=1))
     show(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
     if not all(cell["is_right"] for row in rows.values() for name, cell in row.items() if "vkdelegate" in name):
         raise SystemExit("vkdelegate gave a wrong result")
 

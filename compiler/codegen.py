@@ -28,7 +28,7 @@ def render_kernel(job: Job, variant: Variant, symbols: Sequence[Symbol]) -> Rend
     grid_wraps = upper(launch.groups) > job.target.max_groups
     constants = {**launch.constants, **({"GROUPS": launch.groups} if grid_wraps else {})}
     defines = {name: value if isinstance(value, str) else hooks.size(value) for name, value in constants.items()}
-    features = variant.features | bindings.features
+    features = variant.features | bindings.features | {"special_floats"}.intersection(job.target.features)
     context = {
         **launch.options,
         "target": job.target,

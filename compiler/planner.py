@@ -61,6 +61,7 @@ class _Planner:
         stages, self._storages = inline(order, graph.precision, target.max_bindings)
         self._kernels = fuse(stages, target.max_bindings)
         self._ranges: dict[Resource, Range] = {}
+        self._packed: dict[str, Range] = {}
         self.buffers: list[Buffer] = []
         self.shaders: dict[str, tuple[int, RenderedKernel]] = {}
 
@@ -74,7 +75,9 @@ class _Planner:
         hazards = Hazards()
         dispatches = []
         for wave in waves:
-            rendered = [self._render(kernel) for kernel in wave]
+            rendered = {kernel: self._render(kernel) for kernel in wave}
+            if is_constant:
+                wave = [kernel for kernel in wave if self._place_packed(kernel, rendered[kernel])]
             accesses = [
                 ([self._range(t) for t in kernel.reads], [self._range(write.tensor) for write in kernel.writes])
                 for kernel in wave
@@ -83,7 +86,8 @@ class _Planner:
             barrier = any(hazards.needs_barrier(*access) for access in accesses)
             if barrier:
                 hazards.clear()
-            for kernel, shader, access in zip(wave, rendered, accesses):
+            for kernel, access in zip(wave, accesses):
+                shader = rendered[kernel]
                 hazards.add(*access)
                 number, _ = self.shaders.setdefault(shader.source, (len(self.shaders), shader))
                 bindings = tuple(map(self._range, shader.resources))
@@ -118,16 +122,18 @@ class _Planner:
                     f"{self._label(kernel)} uses a tensor of {size:,} bytes, and this device binds at most "
                     f'{limit:,}. Export with precision="fp16" or with smaller shapes'
                 )
-        if kernel.root.is_constant:
-            self._place_packed(kernel, rendered)
         return rendered
 
-    def _place_packed(self, kernel: Kernel, rendered: RenderedKernel) -> None:
-        """Name each packed weight by its recipe, so that methods which pack alike can share it."""
+    def _place_packed(self, kernel: Kernel, rendered: RenderedKernel) -> bool:
+        """Name each packed weight by its recipe, so that equal ones are one. False if they are made already."""
         keys = [self.buffers[self._range(item).buffer].key for item in rendered.resources if item in kernel.reads]
+        known = len(self.buffers)
         for number, write in enumerate(kernel.writes):
             key = digest(rendered.source, str(number), *keys)
-            self._ranges[write.tensor] = self._new_buffer(Role.PACKED, self._storages[write.tensor].size, key)
+            if key not in self._packed:
+                self._packed[key] = self._new_buffer(Role.PACKED, self._storages[write.tensor].size, key)
+            self._ranges[write.tensor] = self._packed[key]
+        return len(self.buffers) > known
 
     def _place_activations(self, waves: Sequence[Sequence[Kernel]]) -> None:
         written = [write.tensor for wave in waves for kernel in wave for write in kernel.writes]

@@ -8,6 +8,7 @@ FEATURES = {
     "float16": "half-precision arithmetic",
     "int64": "64-bit integers",
     "float64": "double precision",
+    "special_floats": "arithmetic that preserves NaN, infinity and signed zero",
     "subgroups": "subgroup arithmetic and shuffles at a fixed subgroup size",
     "cooperative_matrix": "cooperative matrices with half operands and single-precision sums",
 }

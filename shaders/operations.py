@@ -25,12 +25,12 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "neg": {_NUMBERS: "-{0}"},
     "abs": {_REALS + _SIGNED: "abs({0})", _UNSIGNED + _BOOL: "{0}"},
     "max": {
-        _REALS: "{0} < {1} || isnan({1}) ? {1} : {0}",
+        _REALS: "isnan({0}) ? {0} : isnan({1}) ? {1} : max({0}, {1})",
         _INTEGERS: "is_less({0}, {1}) ? {1} : {0}",
         _BOOL: "{0} || {1}",
     },
     "min": {
-        _REALS: "{0} > {1} || isnan({1}) ? {1} : {0}",
+        _REALS: "isnan({0}) ? {0} : isnan({1}) ? {1} : min({0}, {1})",
         _INTEGERS: "is_less({1}, {0}) ? {1} : {0}",
         _BOOL: "{0} && {1}",
     },
@@ -46,6 +46,7 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "where": {_ALL: "{0} ? {1} : {2}"},
     "isnan": {_REALS: "isnan({0})", _INTEGERS + _BOOL: "false"},
     "isinf": {_REALS: "isinf({0})", _INTEGERS + _BOOL: "false"},
+    "signbit": {_FLOAT: "sign_bit({0})", ("double",): "unpackDouble2x32({0}).y >= 0x80000000u"},
     "floor": {_REALS: "floor({0})", _INTEGERS + _BOOL: "{0}"},
     "ceil": {_REALS: "ceil({0})", _INTEGERS + _BOOL: "{0}"},
     "trunc": {_REALS: "trunc({0})", _INTEGERS + _BOOL: "{0}"},
@@ -59,7 +60,8 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
 }
 _BY_TYPE = {(name, kind): text for name, forms in _SPELLINGS.items() for kinds, text in forms.items() for kind in kinds}
 
-PREDICATES = frozenset({"eq", "lt", "le", "isnan", "isinf"})
+OPERATIONS = tuple(_SPELLINGS)
+PREDICATES = frozenset({"eq", "lt", "le", "isnan", "isinf", "signbit"})
 
 
 def spelling(name: str, dtype: str) -> str | None:

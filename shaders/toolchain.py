@@ -17,10 +17,8 @@ Progress = Callable[[str, int, int], None]  # what is being done, how much is fi
 
 _COMPILERS = ("glslc", "glslangValidator", "glslang")
 _BATCH = 8
-_MATRIX_PROBE = """#version 450
-#extension GL_KHR_cooperative_matrix : require
-void main() {}
-"""
+_NEWER_EXTENSIONS = {"cooperative_matrix": "GL_KHR_cooperative_matrix", "special_floats": "GL_EXT_spirv_intrinsics"}
+_PROBE = "#version 450\n#extension {} : require\nvoid main() {{}}\n"
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,12 @@ class Toolchain:
 
     def restrict(self, target: Target) -> Target:
         """`target` without the features that this compiler is too old for."""
-        if "cooperative_matrix" not in target.features or self._accepts(_MATRIX_PROBE):
-            return target
-        return replace(target, features=tuple(name for name in target.features if name != "cooperative_matrix"))
+        features = [
+            name
+            for name in target.features
+            if name not in _NEWER_EXTENSIONS or self._accepts(_PROBE.format(_NEWER_EXTENSIONS[name]))
+        ]
+        return replace(target, features=tuple(features))
 
     def compile(self, sources: Sequence[str], progress: Progress | None = None) -> list[bytes]:
         identity = self.identity

@@ -5,6 +5,7 @@ python tests/conformance.py [PATTERN] [--fraction F] [--samples N] [--seed S]
 """
 
 import argparse
+import contextlib
 import importlib
 import inspect
 import logging
@@ -13,6 +14,7 @@ import os
 import pkgutil
 import random
 import re
+import unittest
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -86,7 +88,7 @@ def _sample_case(op, sample):
         first, args, kwargs = pytree.tree_unflatten(
             [next(given) if torch.is_tensor(x) else x for x in leaves], structure
         )
-        return op.op(first, *args, **kwargs)
+        return pytree.tree_leaves(op.op(first, *args, **kwargs))
 
     tensors = (leaf.detach() for leaf in leaves if torch.is_tensor(leaf))
     # A runtime receives arrays, not views into a larger storage.
@@ -104,13 +106,15 @@ def cases_of(group, samples, seed):
             for s in found
             if all(x.layout == torch.strided for x in pytree.tree_leaves((s.input, s.args)) if torch.is_tensor(x))
         ]
-        cases = [_sample_case(op, sample) for sample in found]
+        cases = [_sample_case(op, sample) for sample in found if sample.kwargs.get("device", "cpu") == "cpu"]
     else:
         cases, test = [], executorch_tests()[name]
         collector = SimpleNamespace(
-            _flow=None, lower_and_run_model=lambda model, inputs, **_: cases.append(Case(model.eval(), inputs))
+            _flow=SimpleNamespace(quantize=False),
+            lower_and_run_model=lambda model, inputs, **_: cases.append(Case(model.eval(), inputs)),
         )
-        test(collector, *([torch.float32] if "dtype" in inspect.signature(test).parameters else []))
+        with contextlib.suppress(unittest.SkipTest):
+            test(collector, *([torch.float32] if "dtype" in inspect.signature(test).parameters else []))
     return random.Random(f"{seed}{group}").sample(cases, min(samples or len(cases), len(cases)))
 
 
@@ -126,6 +130,9 @@ class Together(torch.nn.Module):
 
 
 def assert_close(result, expected):
+    if expected is None:
+        assert result.item() is None
+        return
     expected = torch.as_tensor(expected, dtype=torch.float64 if isinstance(expected, float) else None)
     assert str(result.dtype) == str(to_numpy(expected).dtype), f"{result.dtype} for {expected.dtype}"
     tolerance = TOLERANCES.get(expected.dtype, 0)
@@ -157,8 +164,8 @@ def attempt(cases):
             torch.is_tensor(x) and (x.is_complex() or x.layout != torch.strided)
             for x in pytree.tree_leaves((expected, inputs))
         )
-    except Exception:
-        return INEXPRESSIBLE, ""
+    except Exception as error:
+        return INEXPRESSIBLE, repr(error)
 
     partitioner = VulkanPartitioner()
     try:
@@ -167,7 +174,7 @@ def attempt(cases):
         try:
             to_edge_transform_and_lower(exported, compile_config=EdgeCompileConfig()).to_executorch()
         except Exception:
-            return INEXPRESSIBLE, ""
+            return INEXPRESSIBLE, str(error)
         return FAILED, f"export: {error}"
     left = sorted({f"{node.op}: {node.reason}" for node in partitioner.cpu_nodes})
     if not all(is_core(node.op) for node in partitioner.cpu_nodes):
@@ -176,9 +183,17 @@ def attempt(cases):
         with load(data) as program:
             results = program.run(*(to_numpy(x) if torch.is_tensor(x) else x for x in pytree.tree_leaves(inputs)))
         assert len(results) == len(expected)
-        for result, wanted in zip(results, expected):
-            if wanted is not None:
+        for number, (result, wanted) in enumerate(zip(results, expected)):
+            try:
                 assert_close(result, wanted)
+            except AssertionError:
+                if getattr(wanted, "dtype", None) != torch.float16:
+                    raise
+                # Some of eager's half kernels round every step. Matching the single-precision result is right too.
+                widened = pytree.tree_map_only(
+                    torch.Tensor, lambda x: x.float() if x.dtype == torch.half else x, inputs
+                )
+                assert_close(result, pytree.tree_leaves(model(widened))[number].half())
     except Exception as error:
         # ExecuTorch's wheel lacks some CPU kernels, and says so.
         if not (left and isinstance(error, VkDelegateError) and "ExecuTorch" in str(error)):

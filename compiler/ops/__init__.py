@@ -7,6 +7,7 @@ from vkdelegate.compiler.ops import (  # noqa: F401
     creation,
     distances,
     elementwise,
+    extras,
     indexing,
     linear,
     normalization,

@@ -20,7 +20,7 @@ def scalar_tensor(out: Value, value: Number | Expr, *_: object) -> Tensor:
     return full((), value, out.dtype)
 
 
-@lowers("empty.memory_format", "empty_strided", "dim_order_ops::_empty_dim_order")
+@lowers("empty.memory_format", "empty_strided", "empty_permuted", "dim_order_ops::_empty_dim_order")
 def empty(out: Value, *_: object) -> Tensor:
     return full(out.shape, 0, out.dtype)
 

@@ -59,7 +59,7 @@ formula("reciprocal")(lambda x: 1 / x)
 formula("log2")(lambda x: op("log", x) * math.log2(math.e))
 formula("log10")(lambda x: op("log", x) * math.log10(math.e))
 formula("sign")(lambda x: x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
-formula("relu")(lambda x: where(x < 0, 0, x))
+formula("relu")(lambda x: op("max", x, 0))
 formula("leaky_relu")(lambda x, slope: where(x > 0, x, x * slope))
 formula("elu")(lambda x, alpha, scale, input_scale: where(x > 0, x, op("expm1", x * input_scale) * alpha) * scale)
 

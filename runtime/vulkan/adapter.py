@@ -10,6 +10,7 @@ from vkdelegate.serialization.target import Target
 
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the order of VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _NVIDIA = 0x10DE
 _TYPICAL_COMPUTE_UNITS = {"discrete": 32, "integrated": 8}
 
@@ -72,7 +73,7 @@ class Adapter:
     def creation_request(self) -> tuple[list[str], Any]:
         """The extensions and the chain of feature structs that turn on everything in `target`."""
         vk = api()
-        extensions = [name for name in ["VK_KHR_portability_subset"] if name in self._extensions]
+        extensions = [name for name in ("VK_KHR_portability_subset", _FLOAT_CONTROLS) if name in self._extensions]
         chain = vk.ffi.NULL
         for extension, kind, fields in map(_SWITCHES.__getitem__, self._switches):
             extensions += [extension] if extension else []
@@ -128,6 +129,8 @@ class Adapter:
             **{name: name in self._switches for name in ("storage8", "storage16", "float16")},
             "int64": self._core_features["shaderInt64"],
             "float64": self._core_features["shaderFloat64"],
+            "special_floats": _FLOAT_CONTROLS in self._extensions
+            and self._query("Properties", "FloatControlsProperties").shaderSignedZeroInfNanPreserveFloat32,
             "subgroups": subgroup_size,
             "cooperative_matrix": matrix_shape,
         }

@@ -19,6 +19,9 @@
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_cooperative_matrix : require
 {% endif %}
+{% if "special_floats" in features %}
+{% include "special_floats.glsl" %}
+{% endif %}
 
 layout(local_size_x = {{ threads }}) in;
 

@@ -1,6 +1,7 @@
 """A row for each group of operators: a function, and its inputs."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -19,7 +20,8 @@ UNARY = (
 
 def assert_elementwise_close(function, *inputs, absolute=1e-37):
     traced = Traced(function, *inputs)
-    for result, expected in zip(traced.run()[0], function(*inputs), strict=True):
+    for number, (result, expected) in enumerate(zip(traced.run()[0], function(*inputs), strict=True)):
+        print(f"output {number}", file=sys.stderr)
         torch.testing.assert_close(torch.from_numpy(result), expected, rtol=1e-5, atol=absolute, equal_nan=True)
 
 
@@ -51,6 +53,10 @@ def test_binary_functions_on_special_values():
 
     values = torch.tensor([0.0, 1, -1, 2, -2, 3, -7, 0.5, 6, math.inf, -math.inf, math.nan])
     assert_elementwise_close(binary, values[:, None], values[None, :])
+
+
+def test_a_choice_written_by_hand_keeps_nan():
+    assert_elementwise_close(lambda x: (torch.where(x < 0, 0, x), x * 0, x - x), SPECIAL)
 
 
 def test_sine_and_cosine_far_from_zero():
@@ -182,6 +188,19 @@ ROWS = {
     "distances and bags": (
         lambda x, i: (torch.cdist(x, x[:3], 3), F.pdist(x), *(F.embedding_bag(i, x, mode=m) for m in ("mean", "max"))),
         lambda: (randn(6, 4), randint(0, 6, (3, 2))),
+    ),
+    "outside Core ATen": (
+        lambda x: (
+            *x.median(1),
+            *torch.var_mean(x, 0),
+            *F.adaptive_max_pool2d(x[None], (2, 3), return_indices=True),
+            x.unfold(1, 3, 2),
+            torch.hypot(x, x[0]).copysign(x[1]).fmax(x.exp2()),
+            torch.bucketize(x, torch.arange(-1, 1, 0.3)),
+            x.diagonal_scatter(x[0, :4], 3),
+            torch.addmv(x[:, 0], x, x[1]),
+        ),
+        lambda: (randn(5, 7),),
     ),
     "rank 0 and rank 9": (
         lambda s, x: (s * 2, s.softmax(0), (x + s).transpose(0, 8).sum(3)),

@@ -63,7 +63,11 @@ def test_executorch_runs_our_partitions_beside_xnnpack():
 
 
 def test_a_shape_that_depends_on_data():
-    check_export(lambda x: (x * 2 > 0).nonzero() + 1, torch.randn(4, 3), also=[(-torch.ones(4, 3),)])
+    check_export(
+        lambda x: ((x * 2 > 0).nonzero() + 1, x.nonzero(), torch.where(x > 1)),
+        torch.randn(4, 3),
+        also=[(-torch.ones(4, 3),)],
+    )
 
 
 def test_without_a_compiler_the_error_names_the_operators_and_the_fix(mixed, tmp_path):

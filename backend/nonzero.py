@@ -1,0 +1,30 @@
+"""Works around ExecuTorch's `nonzero`, whose kernel writes rows into a tensor that is labelled column-major."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from vkdelegate.backend.translator import aten_overload
+
+_aten = torch.ops.aten
+_USERS_OF_NONZERO = (_aten.argwhere.default, _aten.nonzero_numpy.default, _aten.where.default)
+
+
+def _from_flat_positions(x: torch.Tensor) -> Any:
+    if x.dim() < 2:
+        return NotImplemented
+    flat, columns = x.flatten().nonzero(), []
+    for size in reversed(x.shape):
+        columns.append(flat % size)
+        flat = flat // size
+    return torch.cat(columns[::-1], 1)
+
+
+def flatten_nonzero(program: ExportedProgram) -> ExportedProgram:
+    """Leave only `nonzero` of vectors, whose single column reads the same in either order."""
+    if not any(aten_overload(node) in (_aten.nonzero.default, *_USERS_OF_NONZERO) for node in program.graph.nodes):
+        return program
+    defaults = torch.export.default_decompositions()
+    program = program.run_decompositions({op: defaults[op] for op in _USERS_OF_NONZERO})
+    return program.run_decompositions({_aten.nonzero.default: _from_flat_positions})

@@ -1,0 +1,49 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import ROOT
+from vkdelegate.runtime import FormatError, load
+from vkdelegate.serialization.graph import GRAPH_VERSION, Graph, Node, Value, decode_graph, encode_graph
+from vkdelegate.serialization.symbolic import Symbol
+from vkdelegate.serialization.tables import schema
+
+
+def small_graph():
+    size = Symbol("s0", 1, 9)
+    x, y = (Value(name, "float32", (size.expr, 2)) for name in "xy")
+    arguments = {"self": x, "a": -math.inf, "b": -0.0, "c": (True, 2**40, None, "text", size.expr // 2)}
+    return Graph("fp16", (size,), (x, y), (Node("aten.made_up.default", arguments, (y,), "a.b"),), (x,), (y,))
+
+
+def test_a_graph_survives_a_file():
+    assert repr(decode_graph(encode_graph(small_graph()))) == repr(small_graph())
+
+
+def test_flatc_reads_our_bytes_with_our_schemas(tmp_path):
+    (tmp_path / "graph.bin").write_bytes(encode_graph(small_graph()))
+    (tmp_path / "plan.bin").write_bytes(schema("plan").encode({"version": 1, "buffers": [{"size": 1 << 40}]}))
+    flatc = next(Path(sys.prefix).glob("lib/*/site-packages/executorch/data/bin/flatc"))
+    for name in ("graph", "plan"):
+        definition = ROOT / f"serialization/schemas/{name}.fbs"
+        subprocess.run([flatc, "--json", "--strict-json", definition, "--", f"{name}.bin"], cwd=tmp_path, check=True)
+    graph = json.loads((tmp_path / "graph.json").read_text().replace("-inf", "-Infinity"))
+    assert graph["version"] == GRAPH_VERSION and graph["nodes"][0]["arguments"][1]["real"] == -math.inf
+    assert json.loads((tmp_path / "plan.json").read_text())["buffers"] == [{"size": 1 << 40}]
+
+
+def test_a_newer_version_is_refused():
+    with pytest.raises(FormatError, match="Upgrade vkdelegate"):
+        decode_graph(schema("graph").encode({"version": GRAPH_VERSION + 1}))
+
+
+def test_a_file_of_graph_version_1_runs():
+    """Its model adds `x @ [[1, 2], [3, 4]].T` to a buffer that starts at 10, and returns the sum over x's rows."""
+    with load(Path(__file__).with_name("graph_v1.pte")) as program:
+        assert program.run(np.ones((1, 2), np.float32))[0].tolist() == [13, 17]
+        assert program.run(np.ones((3, 2), np.float32))[0].tolist() == [22, 38]
