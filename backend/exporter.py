@@ -55,7 +55,10 @@ def capture(model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dy
 def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> ExecutorchProgramManager:
     try:
         # The edge dialect's checks refuse dtypes and operators that the CPU kernels lack but the GPU has.
-        config = EdgeCompileConfig(_check_ir_validity=False)
+        # Its dim orders fail on some permuted intermediates, and only matter for inputs that are not contiguous.
+        inputs = [node.meta.get("val") for node in exported.graph.nodes if node.op == "placeholder"]
+        is_contiguous = all(x.is_contiguous() for x in inputs if isinstance(x, torch.Tensor))
+        config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=is_contiguous)
         edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], compile_config=config)
         # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
         return edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])]))

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import models
@@ -67,12 +66,12 @@ def run_case(case: str, folder: Path, options: argparse.Namespace) -> dict[str, 
                 name = "compiled graph" if is_compiled else "CUDA graph"
                 row[f"{name} {precision}"] = measure(run, reference, options.seconds)
         if (folder / f"{case}.pt").exists():
-            # ncnn ends its process on some models.
-            with ProcessPoolExecutor(1, SPAWN) as pool:
-                timing = pool.submit(measure_ncnn, folder / case, example, precision, reference, options.seconds)
+            # ncnn ends its process on some models, and hangs on others.
+            with SPAWN.Pool(1) as pool:
+                timing = pool.apply_async(measure_ncnn, (folder / case, example, precision, reference, options.seconds))
                 try:
-                    row[f"ncnn {precision}"] = timing.result()
-                except (BrokenProcessPool, RuntimeError):
+                    row[f"ncnn {precision}"] = timing.get(options.ncnn_timeout)
+                except (multiprocessing.TimeoutError, RuntimeError):
                     row[f"ncnn {precision}"] = {"ms": math.nan, "error": math.inf}
 
     limits = {"fp32": 1e-4}
@@ -98,6 +97,8 @@ def show(rows: dict[str, dict]) -> None:
     def cell(result: dict | None) -> str:
         if result is None:
             return ""
+        if math.isnan(result["ms"]):
+            return "failed"
         return f"{result['ms']:.3f} ({result['error']:.1e})" if result["is_right"] else f"wrong ({result['error']:.1e})"
 
     for case, row in rows.items():
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (slow)")
     parser.add_argument("--no-ncnn", action="store_true")
+    parser.add_argument("--ncnn-timeout", type=float, default=120, help="seconds until ncnn counts as failed")
     parser.add_argument("--seconds", type=float, default=0.5, help="how long to time each cell")
     parser.add_argument("--folder", type=Path, help="keep the exported files here, and reuse those that exist")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

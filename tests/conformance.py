@@ -88,7 +88,9 @@ def _sample_case(op, sample):
         first, args, kwargs = pytree.tree_unflatten(
             [next(given) if torch.is_tensor(x) else x for x in leaves], structure
         )
-        return pytree.tree_leaves(op.op(first, *args, **kwargs))
+        results = pytree.tree_leaves(op.op(first, *args, **kwargs))
+        # Which of two equal values these pick is unspecified, and only single-precision samples have no ties.
+        return results[:1] if op.name in ("topk", "median") and first.dtype != torch.float32 else results
 
     tensors = (leaf.detach() for leaf in leaves if torch.is_tensor(leaf))
     # A runtime receives arrays, not views into a larger storage.

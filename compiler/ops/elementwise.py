@@ -53,7 +53,6 @@ for _name in ("isnan", "isinf"):
 formula("bitwise_not", "logical_not")(partial(op, "not"))
 formula("maximum")(partial(op, "max"))
 formula("minimum")(partial(op, "min"))
-formula(*_both("mul"))(partial(op, "mul"))
 formula(*_both("fmod"))(partial(op, "fmod"))
 formula("reciprocal")(lambda x: 1 / x)
 formula("log2")(lambda x: op("log", x) * math.log2(math.e))
@@ -74,6 +73,15 @@ formula(*_both("ge"), operand_dtype=promote)(lambda a, b: a >= b)
 @formula(*_both("add"))
 def add(a: Scalar, b: Scalar, alpha: Scalar) -> Scalar:
     return a + (b if _is(alpha, 1) else b * alpha)
+
+
+@formula(*_both("mul"))
+def multiply(a: Scalar, b: Scalar) -> Scalar:
+    if a.dtype in FLOATS and (_is(a, 0) or _is(b, 0)):
+        # Lavapipe folds a product with a literal zero to zero, even for NaN and infinity.
+        other = b if _is(a, 0) else a
+        return where(op("isnan", other) | op("isinf", other), math.nan, a * b)
+    return a * b
 
 
 @formula(*_both("sub"))

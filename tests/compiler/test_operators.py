@@ -1,7 +1,6 @@
 """A row for each group of operators: a function, and its inputs."""
 
 import math
-import sys
 
 import pytest
 import torch
@@ -21,8 +20,9 @@ UNARY = (
 def assert_elementwise_close(function, *inputs, absolute=1e-37):
     traced = Traced(function, *inputs)
     for number, (result, expected) in enumerate(zip(traced.run()[0], function(*inputs), strict=True)):
-        print(f"output {number}", file=sys.stderr)
-        torch.testing.assert_close(torch.from_numpy(result), expected, rtol=1e-5, atol=absolute, equal_nan=True)
+        torch.testing.assert_close(
+            torch.from_numpy(result), expected, rtol=1e-5, atol=absolute, equal_nan=True, msg=f"output {number}"
+        )
 
 
 def test_unary_functions_on_special_values():
