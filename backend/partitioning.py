@@ -92,7 +92,7 @@ class BasePartitioner(Partitioner):
             if node.meta.get("val") is None or isinstance(
                 node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool
             ):
-                return reason_for_missing(operator_name(node))
+                return reason_for_missing(operator_name(node), "it works on a number that is not a size")
             count = len(lower_node(Translator().node(node)))
         except UnsupportedError as error:
             return str(error)

@@ -115,6 +115,8 @@ class _Planner:
         if missing := sorted(rendered.features.difference(self._target.features)):
             needs = " and ".join(FEATURES[feature] for feature in missing)
             raise UnsupportedError(f"{self._label(kernel)} needs {needs}, which this device lacks")
+        if len(rendered.resources) > self._target.max_bindings:
+            raise UnsupportedError(f"{self._label(kernel)} reads more tensors than this device can bind at once")
         for tensor in (resource for resource in rendered.resources if isinstance(resource, Tensor)):
             size, limit = self._storages[tensor].size, self._target.max_buffer_range
             if size > limit:

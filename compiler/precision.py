@@ -1,8 +1,8 @@
 """Which single-precision tensors `precision="fp16"` stores in half.
 
-Only activations are halved: values that come from float inputs or half weights. What would overflow or
-lose its meaning stays single: sums, positions and angles, and anything that carries a number beyond
-half's range, as attention masks do.
+Only activations are halved: what a matmul, convolution or norm reads or makes, and what follows from that or
+from half weights. What would overflow or lose its meaning stays single: sums, arithmetic on inputs alone
+(positions, angles, masks), and anything that carries a number beyond half's range.
 """
 
 import math
@@ -22,6 +22,7 @@ class HalfPolicy:
     def __init__(self, precision: Precision) -> None:
         self._is_enabled = precision == "fp16"
         self._activations: set[Tensor] = set()
+        self._precise: set[Tensor] = set()  # single, until a kernel makes an activation of them
         self._huge: set[Tensor] = set()
 
     def stored_dtype(self, tensor: Tensor, fields: Sequence[Field]) -> str:
@@ -29,13 +30,19 @@ class HalfPolicy:
             data = tensor.value.data
             if data and data.exceeds_half:
                 self._huge.add(tensor)
-            elif tensor.dtype in FLOATS and (tensor.kind != "weight" or (data and data.dtype == "float16")):
+            elif data and data.dtype == "float16":
                 self._activations.add(tensor)
+            elif tensor.dtype in FLOATS and tensor.kind != "weight":
+                self._precise.add(tensor)
             return data.dtype if data else tensor.dtype
         is_sum = isinstance(tensor, Reduce) and tensor.operation in ("add", "mul")
+        reads = tensors_read(fields)
+        reads_activation, reads_input = (not group.isdisjoint(reads) for group in (self._activations, self._precise))
         if isinstance(tensor, Pointwise | Reduce) and self._is_huge(fields[0].body, {}):
             self._huge.add(tensor)
-        elif not is_sum and self._activations.intersection(tensors_read(fields)):
+        elif (reads_activation or reads_input) and (is_sum or (type(tensor) is Pointwise and not reads_activation)):
+            self._precise.add(tensor)
+        elif reads_activation or reads_input:
             self._activations.add(tensor)
             if self._is_enabled and tensor.dtype == "float32" and not isinstance(tensor, Kept):
                 return "float16"

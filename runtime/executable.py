@@ -48,12 +48,12 @@ class Executable:
         labels = {dispatch.shader: dispatch.label for dispatch in (*plan.setup, *plan.dispatches)}
         self._pipelines = create_pipelines(scope, plan.shaders, [labels[n] for n in range(len(labels))], progress)
         self._regions: dict[int, Region] = {}
+        self._faults = [region.host.view(np.uint32) for region in self._place(Placement.HOST, Role.FAULT)]
         self._load_weights(weights)
 
         self._place(Placement.DEVICE, Role.ARENA)
         self._sizes = self._place(Placement.HOST_WRITES, Role.SIZES)
         self._place(Placement.HOST_WRITES, Role.INPUT)
-        self._faults = [region.host.view(np.uint32) for region in self._place(Placement.HOST, Role.FAULT)]
         self._place(Placement.HOST, Role.OUTPUT)
         self._host = dict(self._regions)
         self._staged = [port.buffer for port in plan.outputs if self._is_staged(port)]
@@ -71,13 +71,18 @@ class Executable:
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         sizing = self._write_inputs(given)
-        self._recording.run()
+        self._run_checked(self._recording)
+        return [output.copy() for output in sizing.outputs]
+
+    def _run_checked(self, recording: Recording) -> None:
+        for fault in self._faults:
+            fault[0] = 0
+        recording.run()
         if any(fault[0] for fault in self._faults):
             raise InputError(
                 "an index is out of range for an embedding, gather or scatter in the model. "
                 "Check the integer inputs, such as token ids, against the model's sizes"
             )
-        return [output.copy() for output in sizing.outputs]
 
     def time_dispatches(self, given: Sequence[Any], repeats: int) -> Array:
         """The median seconds on the device of each dispatch, each waiting for the one before it."""
@@ -127,12 +132,10 @@ class Executable:
         with Scope(self._scope.device) as temporary:
             placed = weights.place([plan.buffers[number] for number in numbers], lasting, temporary)
             self._regions.update({number: placed[plan.buffers[number]] for number in numbers})
-            for number in self._numbers(Role.FAULT):
-                (self._regions[number],) = allocate(temporary, [plan.buffers[number].size], Placement.DEVICE)
             recording = Recording(temporary)
             self._record(recording, plan.setup, self._descriptor_sets(temporary, plan.setup))
             recording.finish()
-            recording.run()
+            self._run_checked(recording)
 
     def _descriptor_sets(self, scope: Scope, dispatches: Sequence[Dispatch]) -> list[Any]:
         regions = self._regions
@@ -192,8 +195,6 @@ class Executable:
             self._current = sizing
         for target, array in zip(sizing.inputs, arrays):
             target[...] = array
-        for fault in self._faults:
-            fault[0] = 0
         return sizing
 
     def _size(self, arrays: Sequence[Array]) -> _Sizing:

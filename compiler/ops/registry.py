@@ -22,9 +22,9 @@ _REASONS = {
 }
 
 
-def reason_for_missing(op: str) -> str:
+def reason_for_missing(op: str, otherwise: str = "there is no lowering for this operator") -> str:
     found = (reason for reason, words in _REASONS.items() if any(word in op for word in words))
-    return next(found, "there is no lowering for this operator")
+    return next(found, otherwise)
 
 
 def lowers(*names: str) -> Callable[[AnyLowering], AnyLowering]:

@@ -85,6 +85,14 @@ def test_casts_between_all_dtypes_and_cat_of_each():
     check(model, *(torch.tensor([0, 1, 2.75, 100, 7]).to(dtype) for dtype in dtypes), tolerance=1e-12)
 
 
+def test_half_keeps_arithmetic_on_inputs_in_single():
+    def model(time, mask):
+        angles, shifted = time[:, None] * torch.arange(1, 9), mask * 2
+        return angles.sin() + angles.flip(0).cos(), shifted * 0 + shifted.flip(0)
+
+    check(model, torch.rand(5) * 999, torch.tensor([0, -1e9, 0]), precision="fp16")
+
+
 def test_half_does_not_overflow_on_sums_masks_or_positions():
     table = torch.randn(30522, 8)
 
