@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.preprocess import VkDelegate
-from vkdelegate.backend.state import separate_outputs_from_state, tag_state
+from vkdelegate.backend.state import make_mutations_explicit, tag_state
 from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
 from vkdelegate.compiler.lowering import lower_node
 from vkdelegate.compiler.ops.registry import reason_for_missing
@@ -59,7 +59,7 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return separate_outputs_from_state(flatten_nonzero(exported_program))
+        return make_mutations_explicit(flatten_nonzero(exported_program))
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram

@@ -21,31 +21,51 @@ def _mutates_buffers(program: ExportedProgram) -> bool:
     return bool(signature.buffers_to_mutate or buffers & written)
 
 
-def separate_outputs_from_state(program: ExportedProgram) -> ExportedProgram:
-    """ExecuTorch cannot delegate a mutation whose node is also an output, so such an output gets a node of its own."""
+def make_mutations_explicit(program: ExportedProgram) -> ExportedProgram:
+    """Write each mutation as `copy(buffer, value)`.
+
+    ExecuTorch can delegate a mutation only if it has a node of its own, and a buffer only if something reads it.
+    """
     if not _mutates_buffers(program):
         return program
     program = program.run_decompositions({})
-    output = program.graph.output_node()
+    buffers, output = _buffer_nodes(program), program.graph.output_node()
     results = list(output.args[0])
     for number, spec in enumerate(program.graph_signature.output_specs):
-        if spec.kind == OutputKind.USER_OUTPUT and spec.arg.name in program.graph_signature.buffers_to_mutate:
-            with program.graph.inserting_before(output):
-                # A clone would be optimized away.
-                copy = program.graph.call_function(torch.ops.aten.flip.default, (results[number], []))
-            copy.meta = dict(results[number].meta)
-            results[number], spec.arg = copy, TensorArgument(copy.name)
+        source, is_mutation = results[number], spec.kind == OutputKind.BUFFER_MUTATION
+        is_passed_through = (
+            spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument) and source.op == "placeholder"
+        )
+        if not is_mutation and not is_passed_through:
+            continue
+        like = buffers[str(spec.target)] if is_mutation else source
+        with program.graph.inserting_before(output):
+            # Copying an input that is returned as it is gives the partition an output; see `tag_state`.
+            copy = program.graph.call_function(torch.ops.aten.copy.default, (like, source))
+        copy.meta = {**source.meta, "val": like.meta["val"]}
+        results[number], spec.arg = copy, TensorArgument(copy.name)
     output.args = (tuple(results),)
     program.graph_module.recompile()
     return program
 
 
+def _buffer_nodes(program: ExportedProgram) -> dict[str, fx.Node]:
+    targets = program.graph_signature.inputs_to_buffers
+    return {targets[node.name]: node for node in program.graph.nodes if node.name in targets}
+
+
 def tag_state(program: ExportedProgram, tags: Mapping[fx.Node, str]) -> None:
     """Tag each mutated buffer that one partition does all the reading and writing of."""
     nodes = {node.name: node for node in program.graph.nodes}
-    buffers = {target: nodes[name] for name, target in program.graph_signature.inputs_to_buffers.items()}
-    results = program.graph.output_node().args[0]
-    for name, target in program.graph_signature.buffers_to_mutate.items():
+    buffers, results = _buffer_nodes(program), program.graph.output_node().args[0]
+    mutations = program.graph_signature.buffers_to_mutate
+    # ExecuTorch deletes a delegate call that has no outputs, and its updates with it.
+    has_outputs = {
+        tag
+        for node, tag in tags.items()
+        if node.name not in mutations and any(tags.get(user) != tag for user in node.users)
+    }
+    for name, target in mutations.items():
         touching = {tags.get(node) for node in (nodes[name], *buffers[target].users)}
-        if len(touching) == 1 and None not in touching and buffers[target].users and results.count(nodes[name]) == 1:
+        if len(touching) == 1 and touching <= has_outputs and buffers[target].users and results.count(nodes[name]) == 1:
             buffers[target].meta["delegation_tag"] = touching.pop()

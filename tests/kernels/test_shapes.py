@@ -90,3 +90,18 @@ def test_norms(length, precision):
 @pytest.mark.parametrize("length", [200_000, 1_000_003])
 def test_long_reductions_and_scans(length):
     check(lambda x: (x.sum(), x.argmax(), (x > 0.5).cumsum(0)), torch.rand(length))
+
+
+def test_a_convolutional_net_at_dynamic_batch_height_and_width():
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2, 1),
+        nn.Conv2d(8, 8, 3, padding=1, groups=8),
+        nn.MaxPool2d(2),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(8, 16, 3, padding=1),
+        nn.GroupNorm(2, 16),
+        nn.AdaptiveAvgPool2d(1),
+    )
+    sizes = {0: Dim.DYNAMIC(max=3), 2: Dim.DYNAMIC(min=8, max=40), 3: Dim.DYNAMIC(min=8, max=33)}
+    others = [(torch.randn(1, 3, 9, 33),), (torch.randn(3, 3, 40, 8),)]
+    check(model, torch.randn(2, 3, 17, 20), dynamic=(sizes,), also=others)

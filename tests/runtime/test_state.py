@@ -79,3 +79,22 @@ def test_methods_share_weights_and_state():
         for count in (1, 2):
             assert_matches(program.run(x.numpy(), method="step"), layer(x) + count)
             assert_matches(program.run(x.numpy(), method="peek"), layer(x) + count)
+
+
+def test_a_method_that_only_overwrites_state():
+    class Cell(nn.Module):
+        def __init__(self, writes):
+            super().__init__()
+            self.writes = writes
+            self.register_buffer("value", torch.zeros(3))
+
+        def forward(self, x):
+            return self.value.copy_(x) if self.writes else self.value + x
+
+    x = torch.randn(3)
+    methods = {name: torch.export.export(Cell(name == "set"), (x,)) for name in ("set", "add")}
+    data = to_edge_transform_and_lower(methods, partitioner=[VulkanPartitioner()]).to_executorch().buffer
+    assert not any(method.foreign for method in ProgramFile(data).methods.values())
+    with load(data) as program:
+        assert_matches(program.run(x.numpy(), method="set"), x)
+        assert_matches(program.run(x.numpy(), method="add"), 2 * x)
