@@ -27,4 +27,5 @@ def flatten_nonzero(program: ExportedProgram) -> ExportedProgram:
         return program
     defaults = torch.export.default_decompositions()
     program = program.run_decompositions({op: defaults[op] for op in _USERS_OF_NONZERO})
-    return program.run_decompositions({_aten.nonzero.default: _from_flat_positions})
+    program = program.run_decompositions({_aten.nonzero.default: _from_flat_positions})
+    return program

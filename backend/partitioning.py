@@ -96,7 +96,9 @@ class BasePartitioner(Partitioner):
             count = len(lower_node(Translator().node(node)))
         except UnsupportedError as error:
             return str(error)
-        if any(user.target is operator.getitem and user.users and user.args[1] >= count for user in node.users):
+        if any(
+            user.target is operator.getitem and user.users and user.args[1] not in range(count) for user in node.users
+        ):
             return "the model uses a result that serves the backward pass"
         return None
 

@@ -1,5 +1,6 @@
 """The benchmark's models, with seeded random weights."""
 
+import importlib.util
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ BATCHED = ("resnet50@32", "bert_base@32")
 OTHERS = ("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "distilbert@4", "vit_s16@2")
 
 _IMAGE = (3, 224, 224)
+_TRANSFORMERS = ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc")
 
 
 class FirstOutput(torch.nn.Module):
@@ -53,11 +55,15 @@ def _transformer(name: str, attention: str) -> tuple[torch.nn.Module, Callable[[
     return hf.BertModel(config, add_pooling_layer=False), ids
 
 
+def is_available(case: str) -> bool:
+    return case.partition("@")[0] in _TRANSFORMERS or importlib.util.find_spec("torchvision") is not None
+
+
 def build(case: str, attention: str = "sdpa") -> tuple[torch.nn.Module, torch.Tensor]:
     """The model and its input for a case such as "resnet50", or "resnet50@32" for a batch of 32."""
     name, _, batch = case.partition("@")
     torch.manual_seed(0)
-    if name in ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc"):
+    if name in _TRANSFORMERS:
         model, example = _transformer(name, attention)
         return FirstOutput(model).eval(), example(int(batch or 1))
     return _torchvision(name).eval(), torch.randn(int(batch or 1), *_IMAGE)

@@ -3,9 +3,11 @@
 python examples/rank_sentences.py ["QUERY" ["SENTENCE" ...]]
 """
 
+import logging
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,6 @@ import torch
 from torch.export import Dim
 from transformers import AutoModel, AutoTokenizer
 
-from vkdelegate.backend import export
 from vkdelegate.runtime import VkDelegateError, load
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -41,6 +42,12 @@ class Embedder(torch.nn.Module):
 
 
 def main(query: str = QUERY, *given: str) -> None:
+    # torch and its libraries warn, on import too, of things that do not concern this example.
+    warnings.simplefilter("ignore")
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    from vkdelegate.backend import export
+
     sentences = list(given) or SENTENCES
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), Embedder().eval()
     tokens = tokenizer([query, *sentences], padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")

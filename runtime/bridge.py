@@ -148,7 +148,7 @@ class _Backend:
         dtype, order = NUMPY_DTYPES[SCALAR_TYPES[view.scalar_type]], view.dim_order[: view.rank]
         stored_shape = [view.sizes[axis] for axis in order]
         size = int(np.prod(stored_shape)) * dtype.itemsize
-        memory = (c_uint8 * size).from_address(view.data) if size else bytearray()
+        memory = memoryview((c_uint8 * size).from_address(view.data) if size else bytearray())
         return np.ndarray(stored_shape, dtype, memory).transpose(np.argsort(order))
 
 
