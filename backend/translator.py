@@ -14,9 +14,8 @@ from vkdelegate.serialization.graph import Argument, Node, Value
 
 def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
     """The operator that `node` calls, without the edge dialect's wrapper."""
-    target: Any = node.target
-    overload = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", None)
-    return overload if isinstance(overload, torch._ops.OpOverload) else None
+    candidates: tuple[object, ...] = (node.target, getattr(node.target, "_op", None))
+    return next((item for item in candidates if isinstance(item, torch._ops.OpOverload)), None)
 
 
 def operator_name(node: fx.Node) -> str:

@@ -76,6 +76,10 @@ ROWS = {
         lambda i, f, b: (i + f, i * 2.5, b + b, b * i, i > 0.5, torch.where(b, i, f), i.float().sum(), b.sum()),
         lambda: (randint(-5, 5, (7,), dtype=torch.int32), randn(7), randn(7) > 0),
     ),
+    "int32": (
+        lambda i: (i.abs(), torch.full_like(i, 3), i > 0, torch.remainder(i, 3)),
+        lambda: (torch.tensor([-7, 0, 5], dtype=torch.int32),),
+    ),
     "64 bits": (
         lambda i, d: (i + 1, i * 3, (d + 1e-12 - 1) * 1e12, d.sum(), d @ d),
         lambda: (torch.tensor([2**40, -(2**50)]), torch.ones(3, dtype=torch.float64)),
