@@ -14,12 +14,13 @@ from vkdelegate.serialization.graph import Argument, Node, Value
 
 def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
     """The operator that `node` calls, without the edge dialect's wrapper."""
-    candidates: tuple[object, ...] = (node.target, getattr(node.target, "_op", None))
-    return next((item for item in candidates if isinstance(item, torch._ops.OpOverload)), None)
+    overload = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "_op", None)
+    return overload if isinstance(overload, torch._ops.OpOverload) else None
 
 
 def operator_name(node: fx.Node) -> str:
-    return str(aten_overload(node) or getattr(node.target, "__name__", node.target))
+    overload = aten_overload(node)
+    return str(overload) if overload else str(getattr(node.target, "__name__", node.target))
 
 
 def module_path(node: fx.Node) -> str:
