@@ -108,6 +108,14 @@ def test_matches_eager_from_a_wheel(name, precision, from_wheel, tmp_path):
     assert error <= (1e-4 if precision == "fp32" else 2 * half_error)
 
 
+def test_the_wheel_holds_all_that_a_run_needs(from_wheel, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((1, 2), np.float32))
+    model = ROOT / "tests/serialization/graph_v1.pte"
+    subprocess.run([from_wheel, "run", model, "x.npy", "-o", "out.npz"], cwd=tmp_path, check=True)
+    assert np.load(tmp_path / "out.npz")["output_0"].tolist() == [13, 17]
+
+
+@pytest.mark.long
 def test_matches_eager_from_a_git_url(checkout, tmp_path):
     installed = install(tmp_path / "env", f"git+{checkout.as_uri()}")
     assert distance_from_eager(installed, MINILM, "fp32", tmp_path)[0] <= 1e-4
