@@ -104,6 +104,8 @@ def _to_torch(array: Array, order: Sequence[int]) -> Any:
     stored = np.array(array.transpose(order), order="C")
     is_bfloat = stored.dtype == NUMPY_DTYPES["bfloat16"]
     tensor = torch.from_numpy(stored.view(np.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(stored)
+    # numpy gives an empty array strides of 0, on which ExecuTorch aborts.
+    tensor = tensor if tensor.numel() else tensor.new_empty(tensor.shape)
     return tensor.permute(np.argsort(order).tolist())
 
 
