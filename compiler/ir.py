@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from vkdelegate.compiler.scalar import (
+    Const,
     Index,
     Interned,
     Load,
@@ -87,6 +88,9 @@ class Tensor(metaclass=Interned):
         assert len(index) == self.rank, f"{len(index)} indices for {self}"
         if self.numel == 0:
             return constant(0, self.dtype)
+        # The edge dialect turns numbers into tensors; lowerings should still see them as numbers.
+        if type(self) is Pointwise and isinstance(self.fields[0].body, Const):
+            return self.fields[0].body
         return Load(self.dtype, self, tuple(0 if size == 1 else at for at, size in zip(index, self.shape)), ())
 
     def checked(self, index: Sequence[Dim]) -> Scalar:

@@ -36,6 +36,7 @@ def test_executorch_flows_give_one_partition(is_decomposed_first):
 
 def test_top_level_sequential_and_infinite_constants():
     check_export(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), torch.randn(2, 3, 5, 5))
+    check_export(lambda x: x * 0, torch.tensor([1, math.inf, math.nan]))
     check_export(lambda x: x.masked_fill(x > 0.5, -math.inf).softmax(1), torch.randn(3, 9))
 
 
