@@ -10,7 +10,7 @@ from vkdelegate.compiler.emitter import FunctionBody, spell, spell_atom
 from vkdelegate.compiler.fusion import Kernel
 from vkdelegate.compiler.ir import Field, Pointwise, bind_axes
 from vkdelegate.compiler.layout import plain_load, vector_of
-from vkdelegate.compiler.scalar import Const, Mask, position, rewrite, select, simplify_mask
+from vkdelegate.compiler.scalar import Mask, position, rewrite, simplify_mask
 from vkdelegate.serialization.dtypes import ITEMSIZE
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, replace
 
@@ -42,14 +42,13 @@ class Hooks:
         width: int,
         walked: Shape | None = None,
         locate: Locate = _same,
-        fill: Const | None = None,
     ) -> None:
-        """Define `void name(positions..., out T values[width])`. Lanes past the end hold `fill`."""
+        """Define `void name(positions..., out T values[width])`. Lanes past the end read nothing."""
         shape = walked or values.shape
         index, mask = _positions(shape, width)
         value = values.at(locate(*index), mask)
         body = FunctionBody(self.bindings, width)
-        body.assign("values", value if fill is None else select(mask, value, fill))
+        body.assign("values", value)
         self._add("void", name, shape, body, f"out {self.bindings.compute_type(value.dtype)} values[{width}]")
 
     def load_vector(self, name: str, values: Field, dtype: str) -> None:

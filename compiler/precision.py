@@ -37,12 +37,12 @@ class HalfPolicy:
             return data.dtype if data else tensor.dtype
         is_sum = isinstance(tensor, Reduce) and tensor.operation in ("add", "mul")
         reads = tensors_read(fields)
-        reads_activation, reads_input = (not group.isdisjoint(reads) for group in (self._activations, self._precise))
+        reads_activation, reads_precise = (not group.isdisjoint(reads) for group in (self._activations, self._precise))
         if isinstance(tensor, Pointwise | Reduce) and self._is_huge(fields[0].body, {}):
             self._huge.add(tensor)
-        elif (reads_activation or reads_input) and (is_sum or (type(tensor) is Pointwise and not reads_activation)):
+        elif (reads_activation or reads_precise) and (is_sum or (type(tensor) is Pointwise and not reads_activation)):
             self._precise.add(tensor)
-        elif reads_activation or reads_input:
+        elif reads_activation or reads_precise:
             self._activations.add(tensor)
             if self._is_enabled and tensor.dtype == "float32" and not isinstance(tensor, Kept):
                 return "float16"
