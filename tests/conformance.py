@@ -1,13 +1,14 @@
 """Runs two operator suites that others wrote through export, load and run, against eager PyTorch:
 PyTorch's OpInfo samples, and ExecuTorch's backend operator tests.
 
-python tests/conformance.py [PATTERN] [--fraction F] [--samples N] [--seed S]
+python tests/conformance.py [PATTERN] [--fraction F] [--samples N] [--seed S] [--log FILE]
 """
 
 import argparse
 import contextlib
 import importlib
 import inspect
+import json
 import logging
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -31,6 +33,7 @@ from vkdelegate.backend.exporter import lower_program
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.runtime import VkDelegateError, load
 
+BATCH = 8
 DTYPES = ("float32", "float16", "int64", "bool")
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Their results are random or uninitialized, so there is nothing to compare.
@@ -206,8 +209,8 @@ def attempt(cases):
 def run_group(group, samples=0, seed=0):
     """A verdict and a remark for each case of the group."""
     cases, verdicts = cases_of(group, samples, seed), []
-    for start in range(0, len(cases), 6):
-        batch = cases[start : start + 6]
+    for start in range(0, len(cases), BATCH):
+        batch = cases[start : start + BATCH]
         verdict = attempt(batch)
         verdicts += (
             [verdict] * len(batch) if verdict[0] == GPU or len(batch) == 1 else [attempt([case]) for case in batch]
@@ -227,18 +230,23 @@ def main():
     parser.add_argument("--fraction", type=float, default=1, help="the share of the groups to run")
     parser.add_argument("--samples", type=int, default=0, help="the most cases to take from a group")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log", type=Path, help="add each verdict to this file, and skip the groups that it has")
     options = parser.parse_args()
     quieten()
     names = [name for name in groups() if re.search(options.pattern, name)]
     names = random.Random(options.seed).sample(names, round(len(names) * options.fraction))
-    counts = Counter()
+    lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    results = {name: verdicts for name, verdicts in map(json.loads, lines) if name in names}
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), quieten) as pool:
-        jobs = {pool.submit(run_group, name, options.samples, options.seed): name for name in names}
+        jobs = {pool.submit(run_group, n, options.samples, options.seed): n for n in names if n not in results}
         for job in as_completed(jobs):
-            verdicts = [(FAILED, repr(job.exception()))] if job.exception() else job.result()
-            counts.update(verdict for verdict, _ in verdicts)
+            verdicts = results[jobs[job]] = [(FAILED, repr(job.exception()))] if job.exception() else job.result()
             for (verdict, remark), count in Counter(verdicts).items():
                 print(f"{verdict:18} {count:3} {jobs[job]} {' '.join(remark.split())[:400]}", flush=True)
+            if options.log and not job.exception():
+                with options.log.open("a") as log:
+                    print(json.dumps([jobs[job], verdicts]), file=log)
+    counts = Counter(verdict for verdicts in results.values() for verdict, _ in verdicts)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     share = counts[GPU] / max(counts[GPU] + counts[CPU] + counts[FAILED], 1)
     print(f"{share:.1%} of the cases in Core ATen are right and wholly on the GPU")
