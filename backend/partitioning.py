@@ -15,6 +15,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.nonzero import flatten_nonzero
+from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.preprocess import VkDelegate
 from vkdelegate.backend.state import make_mutations_explicit, tag_state
 from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
@@ -59,7 +60,7 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return make_mutations_explicit(flatten_nonzero(exported_program))
+        return make_mutations_explicit(flatten_nonzero(numbers_to_tensors(exported_program)))
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram

@@ -55,8 +55,9 @@ def page() -> str:
             for case in (
                 f"It needs one of these in float64, which GLSL lacks: {listing(single_only)}.",
                 "A tensor is complex, sparse or 8-bit floating point, or a dynamic size has no upper bound.",
-                "It takes a float that is computed from dynamic sizes.",
-                "`index` selects by a mask, or `index_put` mixes a mask with other indices.",
+                "It takes `item()`, or a float made from dynamic sizes, other than as an operand of arithmetic, a "
+                "comparison, `clamp`, `where` or a fill.",
+                "`index` selects by a mask, so that the shape of its result depends on data.",
                 "Dropout is on, or the model uses a result of `_embedding_bag` that serves the backward pass.",
             )
         ),

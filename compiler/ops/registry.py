@@ -18,7 +18,7 @@ _REASONS = {
     "it draws random numbers": ("rand", "bernoulli", "multinomial", "uniform"),
     "it belongs to the backward pass": ("backward",),
     "the shape of its result depends on data": ("nonzero", "unique", "masked_select"),
-    "it reads a number from a tensor, for later shapes to depend on": ("_local_scalar_dense",),
+    "its number sets a shape, or is a result of the model": ("_local_scalar_dense",),
 }
 
 

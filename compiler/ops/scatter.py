@@ -24,9 +24,8 @@ from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.sorting import pick, search, sort_rows
 from vkdelegate.compiler.scalar import Scalar, cast, identity, lookup, op, select, where
 from vkdelegate.serialization.dtypes import FLOATS
-from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim, product, upper
+from vkdelegate.serialization.symbolic import Dim, minimum, product, upper
 
 _FEW_UPDATES = 64
 _CHEAP_COMPARISONS = 1 << 24
@@ -191,25 +190,71 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulates
     return pointwise(x.shape, element)
 
 
+def _mask_positions(mask: Tensor, length: Dim) -> tuple[list[Tensor], Scalar]:
+    """The coordinates of the first `length` true elements, and how many are true. A single one is repeated."""
+    counts = scan_rows("add", reshape(convert(convert(mask, "bool"), "int32"), (1, mask.numel)))
+    count = counts[0, mask.numel - 1]
+
+    def is_passed(at: At, place: Scalar) -> Scalar:
+        return (place < mask.numel) & (pick(counts, 0, place - 1) <= op("min", count - 1, at[0]))
+
+    def coordinate(axis: int) -> Tensor:
+        return pointwise(
+            (length,), lambda at: cast(unflatten(lookup(flat[at], mask.numel, False), mask.shape)[axis], "int32")
+        )
+
+    flat = search((length,), lambda _: 0, upper(mask.numel), is_passed)
+    return list(map(coordinate, range(mask.rank))), count
+
+
+def _expand_masks(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], Scalar | None]:
+    """The integer index of each indexed axis, and how much of their last axis is real if masks decide that."""
+    masks = [index for index in indices if index is not None and _is_mask(index)]
+    known = broadcast_shape([index for index in indices if index is not None and not _is_mask(index)])[-1:]
+    is_open = known in ((), (1,))
+    length = max((upper(mask.numel) for mask in masks), default=1) if is_open else known[0]
+    by_axis: list[Tensor | None] = []
+    counts = []
+    for index in indices:
+        if index is not None and _is_mask(index):
+            coordinates, count = _mask_positions(index, length)
+            by_axis += coordinates
+            counts.append(count)
+        else:
+            by_axis.append(index)
+    real = None
+    for count in counts:
+        real = count if real is None else where(op("eq", real, 1), count, real)
+    if real is not None and not is_open:
+        real = where(op("eq", real, 1), length, real)
+    return {axis: index for axis, index in enumerate(by_axis) if index is not None}, real
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in ("bool", "uint8")
+
+
 @lowers("index_put", "_unsafe_index_put")
 def index_put(out: Value, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulates: bool) -> Tensor:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in ("bool", "uint8") for index in given.values()):
-        if len(given) > 1:
-            raise UnsupportedError("a mask beside other indices broadcasts in a way that depends on data")
+    if len(given) == 1 and all(map(_is_mask, given.values())):
         return _put_by_mask(x, *given.popitem(), values, accumulates)
 
+    given, real = _expand_masks(indices)
     others = [axis for axis in range(x.rank) if axis not in given]
     chosen, start = broadcast_shape(given.values()), first_indexed_axis(given)
     places, columns = [x.shape[axis] for axis in given], [x.shape[axis] for axis in others]
 
     def key(at: At) -> Scalar:
         position = [checked_position(index, unflatten(at[1], chosen), x.shape[axis]) for axis, index in given.items()]
-        return cast(flatten(position, places), "int32")
+        place = cast(flatten(position, places), "int32")
+        # No element has this key, so updates past the end of a mask's selection are dropped.
+        return place if real is None else where(real > unflatten(at[1], chosen)[-1], place, product(places))
 
     def value(at: At) -> Scalar:
         column = unflatten(at[2], columns)
-        return read(values, (*column[:start], *unflatten(at[1], chosen), *column[start:]), x.dtype)
+        index = (*column[:start], *unflatten(at[1], chosen), *column[start:])[-values.rank :]
+        return cast(values[[minimum(i, size - 1) for i, size in zip(index, values.shape)]], x.dtype)
 
     order = [*given, *others]
     updated = scatter_rows(

@@ -172,6 +172,15 @@ ROWS = {
         ),
         lambda: (randn(3, 6), randint(0, 6, (3, 5)), randn(3, 5)),
     ),
+    "masks beside other indices": (
+        lambda x, m, i: (
+            x.index_put((m, i), x[0, :2]),
+            x.index_put((m, i[:1]), torch.tensor(7.0), accumulate=True),
+            x.index_put((m, x[0, :, 0] == x[0, :, 0].max()), x[1, 1]),
+            x.index_put((m & ~m, i[0]), x[0, 0]),
+        ),
+        lambda: (randn(4, 5, 3), torch.tensor([False, True, False, True]), torch.tensor([4, -2])),
+    ),
     "long scatter": (
         lambda x, i, v: x.index_add(0, i, v),
         lambda: (randn(9000, 4), randint(0, 9000, (600,)) // 50 * 50, randn(600, 4)),

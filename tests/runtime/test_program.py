@@ -12,6 +12,7 @@ from torch.export import Dim
 from support import assert_matches, check_export, exported_bytes, to_numpy
 from vkdelegate.runtime import DeviceError, FormatError, InputError, load
 from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.toolchain import Toolchain
 
 
@@ -183,6 +184,22 @@ def test_integers_in_and_out():
 
     dynamic = ({0: Dim("rows", max=9)}, Dim.DYNAMIC)
     check_export(model, torch.randn(4, 2), 5, dynamic=dynamic, also=[(torch.randn(7, 2), 11)])
+
+
+def test_numbers_from_tensors_and_sizes_are_computed_on_the_device():
+    def model(x, count, limit):
+        rows, bound = x.shape[0], limit.item()
+        scaled = x / torch.sym_sqrt(rows) + rows**-0.5
+        return scaled, x.clamp(-1, bound / 2), count + count.item() * 2**33, torch.full((rows,), bound), x > 1 / rows
+
+    def inputs(rows):
+        return torch.randn(rows), torch.tensor(rows), torch.rand(1)
+
+    data = exported_bytes(model, *inputs(4), dynamic=({0: Dim("rows", max=9)}, None, None))
+    assert not ProgramFile(data).methods["forward"].foreign
+    with load(data) as program:
+        for arguments in map(inputs, (2, 9)):
+            assert_matches(program.run(*map(to_numpy, arguments)), model(*arguments))
 
 
 def test_channels_last_input():
