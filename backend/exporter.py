@@ -1,6 +1,7 @@
 """From a model to a .pte in one call."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,12 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.partitioning import BasePartitioner
+from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.serialization.errors import ExportError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write
-from vkdelegate.serialization.graph import Precision
+from vkdelegate.serialization.graph import Precision, StorageKind
+from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.shaders.discovery import Compiler
 
 
 def export(
@@ -27,12 +31,16 @@ def export(
     *,
     precision: Precision = "fp32",
     dynamic_shapes: Any = None,
+    targets: TargetNames | None = (),
+    storage: StorageKind = "buffer",
+    compiler: Compiler = None,
 ) -> None:
     """Trace `model` on `example_args`, and write it to `path`.
 
     `dynamic_shapes` is that of `torch.export.export`; each dynamic dimension needs an upper bound.
+    The other arguments are those of `VulkanPartitioner`.
     """
-    partitioner = BasePartitioner(precision=precision)
+    partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler))
     check_destination(Path(path))
     write_program(capture(model, example_args, None, dynamic_shapes), Path(path), partitioner)
 
@@ -68,10 +76,14 @@ def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> Ex
         raise ExportError(f"ExecuTorch could not lower the model: {error}") from error
 
 
-def write_program(exported: ExportedProgram, path: Path, partitioner: BasePartitioner) -> None:
+def write_program(
+    exported: ExportedProgram, path: Path, partitioner: BasePartitioner, appendix: Mapping[str, bytes] | None = None
+) -> None:
     program = lower_program(exported, partitioner)
     try:
         with atomic_write(path) as file:
             program.write_to_file(file)
+            file.flush()
+            file.write(ProgramFile(file.name).with_appendix(appendix or {})[-1])
     except OSError as error:
         raise ExportError(f"cannot write {path}: {error.strerror}") from error

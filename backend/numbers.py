@@ -30,11 +30,12 @@ _ARITHMETIC: dict[Any, Any] = {
     torch.sym_float: _aten.clone.default,
     **{getattr(torch, f"_sym_{name}"): getattr(_aten, name).default for name in ("sqrt", "sin", "cos", "tanh", "log2")},
 }
+_COMPARISONS, _CLAMPS = ("eq", "ne", "lt", "le", "gt", "ge"), ("clamp", "clamp_min", "clamp_max")
 # The overload that takes a tensor wherever another of the same name takes a number.
 _TENSOR_FORMS: dict[Any, Any] = {
     **{
         getattr(_aten, name): getattr(_aten, name).Tensor
-        for name in "add sub rsub mul div remainder fmod eq ne lt le gt ge clamp clamp_min clamp_max masked_fill".split()
+        for name in (*_COMPARISONS, *_CLAMPS, "add", "sub", "rsub", "mul", "div", "remainder", "fmod", "masked_fill")
     },
     _aten.pow: _aten.pow.Tensor_Tensor,
     _aten.where: _aten.where.self,

@@ -5,10 +5,8 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import get_args
 
 import torch
-from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
@@ -17,12 +15,12 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import make_mutations_explicit, tag_state
 from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
 from vkdelegate.compiler.lowering import lower_node
 from vkdelegate.compiler.ops.registry import reason_for_missing
-from vkdelegate.serialization.errors import InputError, UnsupportedError
-from vkdelegate.serialization.graph import Precision
+from vkdelegate.serialization.errors import UnsupportedError
 
 _log = logging.getLogger("vkdelegate")
 
@@ -47,11 +45,9 @@ class CpuNode:
 class BasePartitioner(Partitioner):
     """Delegates every node that the compiler can lower."""
 
-    def __init__(self, *, precision: Precision = "fp32") -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        if precision not in get_args(Precision):
-            raise InputError(f"precision must be 'fp32' or 'fp16', but is {precision!r}")
-        self._delegation = DelegationSpec(VkDelegate.__name__, [CompileSpec("precision", precision.encode())])
+        self._delegation = DelegationSpec(VkDelegate.__name__, settings.as_specs())
         self._cpu_nodes: list[CpuNode] = []
 
     @property

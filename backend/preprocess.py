@@ -12,9 +12,13 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from vkdelegate.backend.settings import Settings
+from vkdelegate.backend.stored_plans import compile_stored_plans
 from vkdelegate.backend.translator import Translator, is_size
 from vkdelegate.backend.weights import store_weight
-from vkdelegate.serialization.graph import Graph, Node, Precision, Value, encode_graph
+from vkdelegate.serialization.errors import ExportError
+from vkdelegate.serialization.graph import MAX_NODES, Graph, Node, Precision, Value
+from vkdelegate.serialization.payload import encode_payload
 
 
 class VkDelegate(BackendDetails):
@@ -38,10 +42,12 @@ class VkDelegate(BackendDetails):
 
 
 def _preprocess(program: ExportedProgram, specs: list[CompileSpec], mutated: Collection[str]) -> PreprocessResult:
-    precision = next((bytes(spec.value).decode() for spec in specs if spec.key == "precision"), "fp32")
-    store = NamedDataStore()
-    graph = build_graph(program, cast(Precision, precision), store, mutated)
-    return PreprocessResult(encode_graph(graph), data_store_output=store.get_named_data_store_output())
+    settings, store = Settings.from_specs(specs), NamedDataStore()
+    graph = replace(build_graph(program, settings.precision, store, mutated), storage=settings.storage)
+    if len(graph.nodes) > MAX_NODES:
+        raise ExportError(f"a partition has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}")
+    payload = encode_payload(graph, compile_stored_plans(graph, settings))
+    return PreprocessResult(payload, data_store_output=store.get_named_data_store_output())
 
 
 def build_graph(

@@ -9,7 +9,7 @@ from torch import fx
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
-from vkdelegate.serialization.graph import Argument, Node, Value
+from vkdelegate.serialization.graph import MAX_RANK, Argument, Node, Value
 
 
 def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
@@ -78,6 +78,8 @@ class Translator:
         if isinstance(example, torch.Tensor):
             if example.layout != torch.strided:
                 raise UnsupportedError("sparse tensors are not supported")
+            if example.dim() > MAX_RANK:
+                raise UnsupportedError(f"a tensor has more than {MAX_RANK} dimensions")
             return Value(name, dtype_name(example.dtype), tuple(map(self.sizes.dimension, example.shape)))
         if isinstance(example, torch.SymInt | int):
             return Value(name, "int64", (), equals=self.sizes.translate(example))

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vkdelegate.compiler.bindings import Bindings, Resource
+from vkdelegate.compiler.bindings import Binding, Bindings
 from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.images import Images
 from vkdelegate.compiler.kernels import family_of
 from vkdelegate.compiler.kernels.family import Job
-from vkdelegate.serialization.symbolic import Dim, Symbol, upper
+from vkdelegate.serialization.symbolic import Dim, Symbol
 from vkdelegate.shaders.variants import Variant, render
 
 
@@ -15,28 +16,29 @@ from vkdelegate.shaders.variants import Variant, render
 class RenderedKernel:
     variant: Variant
     source: str
-    resources: tuple[Resource, ...]  # in the order of their bindings
+    bound: tuple[Binding, ...]
+    kinds: str  # see Shader.bindings in plan.fbs
     features: frozenset[str]
     groups: Dim
     work: int
 
 
-def render_kernel(job: Job, variant: Variant, symbols: Sequence[Symbol]) -> RenderedKernel:
-    bindings = Bindings(job.storages, (write.tensor for write in job.kernel.writes), symbols, job.target)
+def render_kernel(job: Job, variant: Variant, symbols: Sequence[Symbol], images: Images) -> RenderedKernel:
+    bindings = Bindings(job.storages, (write.tensor for write in job.kernel.writes), symbols, job.target, images)
     hooks = Hooks(job.kernel, bindings)
     launch = family_of(job.kernel.root.tensor).launch(job, variant, hooks)
-    grid_wraps = upper(launch.groups) > job.target.max_groups
-    constants = {**launch.constants, **({"GROUPS": launch.groups} if grid_wraps else {})}
-    defines = {name: value if isinstance(value, str) else hooks.size(value) for name, value in constants.items()}
+    defines = {name: value if isinstance(value, str) else hooks.size(value) for name, value in launch.constants.items()}
     features = variant.features | bindings.features | {"special_floats"}.intersection(job.target.features)
     context = {
         **launch.options,
         "target": job.target,
         "features": features,
         "threads": launch.threads,
-        "grid_wraps": grid_wraps,
         "constants": defines,
+        "uses_longs": bindings.uses_longs,
+        "samples_images": "s" in bindings.kinds,
         "bindings": bindings.declarations,
         "hooks": hooks.functions,
     }
-    return RenderedKernel(variant, render(variant, context), bindings.resources, features, launch.groups, launch.work)
+    source = render(variant, context)
+    return RenderedKernel(variant, source, bindings.bound, bindings.kinds, features, launch.groups, launch.work)

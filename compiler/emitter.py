@@ -20,7 +20,7 @@ from vkdelegate.compiler.scalar import (
     Select,
     simplify_mask,
 )
-from vkdelegate.serialization.dtypes import INTEGERS, ITEMSIZE
+from vkdelegate.serialization.dtypes import BITS, INTEGERS
 from vkdelegate.serialization.symbolic import Atom, Dim, Minimum, Quotient, Symbol, lower
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal, pack_words
 from vkdelegate.shaders.operations import cast_spelling, spelling
@@ -73,26 +73,24 @@ class FunctionBody:
         access = vector_access(storage.address(load.index), load.mask, self._lane)
         if access is None or storage.dtype != dtype:
             return False
-        vector = f"{self._bindings.array(load.tensor, 'uvec4')}[{self._index(access[0])}]"
+        vector = self._bindings.read(load.tensor, "uvec4", self._index(access[0]))
         self._after.append(f"return {self._guarded(access[1], vector, 'uvec4(0)')};")
         return True
 
     def store(self, tensor: Tensor, index: Sequence[Dim], value: Scalar, mask: Mask) -> None:
         storage = self._bindings.storage(tensor)
-        address, size = storage.address(index), ITEMSIZE[storage.dtype]
-        access = vector_access(address, mask, self._lane) if self._width * size >= 4 else None
+        address, size = storage.address(index), BITS[storage.dtype]
+        access = vector_access(address, mask, self._lane) if self._width * size >= 32 else None
         if access is None:
             bits = GLSL_TYPES[storage.dtype].encode.format(self._value(value))
-            self._loop.append(self._if(mask, self._bindings.store_element(tensor, self._index(address), bits)))
+            self._loop.append(self._if(mask, self._bindings.write_element(tensor, self._index(address), bits)))
             return
         words = self._packed(value, storage.dtype)
         kind, per_piece = _WORD_TYPES[min(len(words), 4)], min(len(words), 4)
         for piece in range(len(words) // per_piece):
             place = self._index(access[0] * (len(words) // per_piece) + piece)
             packed = ", ".join(words[piece * per_piece : (piece + 1) * per_piece])
-            self._after.append(
-                self._if(access[1], f"{self._bindings.array(tensor, kind)}[{place}] = {kind}({packed});")
-            )
+            self._after.append(self._if(access[1], self._bindings.write(tensor, kind, place, f"{kind}({packed})")))
 
     def _packed(self, value: Scalar, dtype: str) -> list[str]:
         array = self._fresh("lanes")
@@ -173,8 +171,10 @@ class FunctionBody:
 
     def _clamp(self, node: Clamped) -> str:
         value, kind = self._value(node.value), GLSL_TYPES[node.value.dtype].compute
+        size = cast_spelling("int32", node.value.dtype if BITS[node.value.dtype] >= 32 else f"{kind}32")
+        size = size.format(self._index(node.size))
         is_negative = f"is_less({value}, {kind}(0))"
-        is_inside = f"!{is_negative} && is_less({value}, {kind}({self._index(node.size)}))"
+        is_inside = f"!{is_negative} && is_less({value}, {size})"
         if node.faults:
             statement = self._if(node.mask, f"if (!({is_inside})) {self._bindings.fault()} = 1u;")
             (self._loop if self._varies(node) else self._before).append(statement)
@@ -182,27 +182,25 @@ class FunctionBody:
 
     def _load(self, load: Load) -> str:
         storage = self._bindings.storage(load.tensor)
-        address, size = storage.address(load.index), ITEMSIZE[storage.dtype]
-        per_word = max(4 // size, 1)
-        access = vector_access(address, load.mask, self._lane) if self._width * size >= 4 else None
+        address, size = storage.address(load.index), BITS[storage.dtype]
+        per_word = max(32 // size, 1)
+        access = vector_access(address, load.mask, self._lane) if self._width * size >= 32 else None
         if access is None:
-            kind = "uvec2" if size == 8 else "uint"
+            kind = "uvec2" if size == 64 else "uint"
             place = self._define("int", self._index(address), self._varies(load))
-            element = (
-                f"{self._bindings.array(load.tensor, kind)}[{place if size >= 4 else f'udiv({place}, {per_word})'}]"
-            )
+            element = self._bindings.read(load.tensor, kind, place if size >= 32 else f"udiv({place}, {per_word})")
             word = f"({self._guarded(load.mask, element, f'{kind}(0)')})"
             return GLSL_TYPES[storage.dtype].decode.format(word=word, part=f"umod({place}, {per_word})")
 
-        count = self._width * size // 4
+        count = self._width * size // 32
         per_piece = min(count, 4)
         kind, words = _WORD_TYPES[per_piece], []
         for piece in range(count // per_piece):
             place = self._index(access[0] * (count // per_piece) + piece)
-            text = self._guarded(access[1], f"{self._bindings.array(load.tensor, kind)}[{place}]", f"{kind}(0)")
+            text = self._guarded(access[1], self._bindings.read(load.tensor, kind, place), f"{kind}(0)")
             name = self._define(kind, text, varies=False)
             words += [f"{name}.{component}" for component in "xyzw"[:per_piece]]
         array = self._fresh("words")
         self._before.append(f"const uint {array}[{count}] = uint[]({', '.join(words)});")
-        word = f"uvec2({array}[2 * lane], {array}[2 * lane + 1])" if size == 8 else f"{array}[lane / {per_word}]"
+        word = f"uvec2({array}[2 * lane], {array}[2 * lane + 1])" if size == 64 else f"{array}[lane / {per_word}]"
         return GLSL_TYPES[storage.dtype].decode.format(word=word, part=f"(lane % {per_word})")

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from vkdelegate.compiler.inlining import RESERVED_BINDINGS, Stage
 from vkdelegate.compiler.ir import Output, Pointwise, Tensor, Update, axes, bind_axes, flatten, tensors_read
+from vkdelegate.compiler.layout import Storages, bindings_for
 from vkdelegate.compiler.scalar import Index, Load, Result, Scalar, loads, rewrite, walk
 from vkdelegate.serialization.symbolic import (
     Atom,
@@ -19,6 +20,7 @@ from vkdelegate.serialization.symbolic import (
     terms,
     upper,
 )
+from vkdelegate.serialization.target import Target
 
 _MAX_EPILOGUE_NODES = 256
 
@@ -44,14 +46,14 @@ class Kernel:
         return tuple(dict.fromkeys((*operands, *epilogue)))
 
 
-def fuse(stages: Sequence[Stage], max_bindings: int) -> list[Kernel]:
+def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[Kernel]:
     """Kernels in an order that can run, without the writes that nothing reads."""
     kernels: list[Kernel] = []
     producer: dict[Tensor, int] = {}
     for stage in _by_depth(stages):
         # Everything else that the stage reads is ready before its latest producer, so no cycle can form.
         latest = max((producer[t] for t in tensors_read(stage.fields) if t in producer), default=None)
-        fused = None if latest is None else _join(kernels[latest], stage, max_bindings)
+        fused = None if latest is None else _join(kernels[latest], stage, storages, target)
         if latest is not None and fused:
             kernels[latest] = fused
         else:
@@ -81,7 +83,7 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
     return sorted(stages, key=lambda stage: (not stage.is_constant, depth[stage.tensor]))
 
 
-def _join(kernel: Kernel, stage: Stage, max_bindings: int) -> Kernel | None:
+def _join(kernel: Kernel, stage: Stage, storages: Storages, target: Target) -> Kernel | None:
     tensor = stage.tensor
     if not isinstance(tensor, Pointwise) or isinstance(tensor, Update) or stage.is_constant != kernel.root.is_constant:
         return None
@@ -110,9 +112,9 @@ def _join(kernel: Kernel, stage: Stage, max_bindings: int) -> Kernel | None:
 
     value = rewrite(stage.fields[0].body, positions, on_load=forward)
     fused = Kernel(kernel.root, (*kernel.writes, Write(tensor, index, value)))
-    bindings = len(fused.reads) + len(fused.writes) + RESERVED_BINDINGS - 1
+    bindings = bindings_for((*fused.reads, *(write.tensor for write in fused.writes)), storages, target)
     nodes = sum(1 for _ in walk(*(write.value for write in fused.writes)))
-    return fused if bindings <= max_bindings and nodes <= _MAX_EPILOGUE_NODES else None
+    return fused if bindings + RESERVED_BINDINGS <= target.max_bindings and nodes <= _MAX_EPILOGUE_NODES else None
 
 
 def _invert(read: Dim, shape: Shape, element: Dim) -> tuple[Dim, ...] | None:

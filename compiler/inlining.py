@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vkdelegate.compiler.ir import ROW_ALIGNMENT, Field, Kept, Pointwise, Reduce, Rows, Source, Tensor, tensors_read
-from vkdelegate.compiler.layout import Storage, is_vector_view, natural_order
+from vkdelegate.compiler.layout import Storage, bindings_for, is_vector_view, natural_order
 from vkdelegate.compiler.precision import HalfPolicy
 from vkdelegate.compiler.scalar import Const, Load, Scalar, Select, loads, rewrite, walk
 from vkdelegate.serialization.graph import Precision
 from vkdelegate.serialization.symbolic import atoms, product, upper
+from vkdelegate.serialization.target import Target
 
 _MAX_INLINED_NODES = 96
 _MAX_REPEATED_NODES = 24
 _MAX_VIEW_ATOMS = 48
-# A stored pointwise needs one binding for itself, and may need the sizes and the fault flag.
-RESERVED_BINDINGS = 3
+RESERVED_BINDINGS = 2  # for the sizes and the fault flag
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,9 @@ class Stage:
     allows_half: bool
 
 
-def inline(
-    order: Sequence[Tensor], precision: Precision, max_bindings: int
-) -> tuple[list[Stage], dict[Tensor, Storage]]:
+def inline(order: Sequence[Tensor], precision: Precision, target: Target) -> tuple[list[Stage], dict[Tensor, Storage]]:
     """`order` is topological."""
-    inliner = _Inliner(order, precision, max_bindings - RESERVED_BINDINGS)
+    inliner = _Inliner(order, precision, target)
     for tensor in order:
         inliner.visit(tensor)
     return inliner.stages, inliner.storages
@@ -45,12 +43,12 @@ def _is_view(body: Scalar) -> bool:
 
 
 class _Inliner:
-    def __init__(self, order: Sequence[Tensor], precision: Precision, max_inputs: int) -> None:
+    def __init__(self, order: Sequence[Tensor], precision: Precision, target: Target) -> None:
         self.stages: list[Stage] = []
         self.storages: dict[Tensor, Storage] = {}
         self._inlined: dict[Tensor, Field] = {}
         self._policy = HalfPolicy(precision)
-        self._max_inputs = max_inputs
+        self._target = target
         self._constants: set[Tensor] = set()
         for tensor in order:
             if self._is_constant(tensor):
@@ -96,10 +94,14 @@ class _Inliner:
             source = self._inlined.get(load.tensor)
             return source.at(load.index, load.mask) if source else load
 
+        def bindings(written: Tensor, read: Sequence[Field]) -> int:
+            return bindings_for((written, *tensors_read(read)), self.storages, self._target)
+
         while True:
             fields = tuple(Field(item.shape, rewrite(item.body, on_load=expand)) for item in tensor.fields)
-            widths = {t: len(tensors_read([self._inlined[t]])) for t in tensor.inputs if t in self._inlined}
-            if len(tensors_read(fields)) <= self._max_inputs or max(widths.values(), default=0) <= 1:
+            widths = {t: bindings(t, (self._inlined[t],)) for t in tensor.inputs if t in self._inlined}
+            widths = {t: width for t, width in widths.items() if width > 2 * bindings(t, ())}
+            if not widths or bindings(tensor, fields) + RESERVED_BINDINGS <= self._target.max_bindings:
                 return fields
             widest = max(widths, key=widths.__getitem__)
             self._store(widest, (self._inlined.pop(widest),))

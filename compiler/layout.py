@@ -1,7 +1,8 @@
 """Where a stored tensor's elements lie, and whether an access to them can be a vector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from vkdelegate.compiler.ir import Field, Tensor, axes, flatten, unflatten
 from vkdelegate.compiler.scalar import (
@@ -16,8 +17,9 @@ from vkdelegate.compiler.scalar import (
     loads,
     position,
 )
-from vkdelegate.serialization.dtypes import ITEMSIZE
+from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, ceil_div, exact_divide, product, replace, upper
+from vkdelegate.serialization.target import Target
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,31 @@ class Storage:
     dtype: str
     order: tuple[int, ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes at the symbols' upper bounds, in whole 16-byte vectors."""
-        return max(-(-upper(product(self.shape)) * ITEMSIZE[self.dtype] // 16), 1) * 16
+        return max(-(-upper(product(self.shape)) * BITS[self.dtype] // 128), 1) * 16
 
     def address(self, index: Sequence[Dim]) -> Dim:
         return flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
 
 
 Storages = Mapping[Tensor, Storage]
+
+
+def page_bytes(target: Target) -> int:
+    return 1 << target.max_buffer_range.bit_length() - 1
+
+
+def pages(size: int, target: Target) -> int:
+    """How many bindings it takes to reach `size` bytes."""
+    return 1 if size <= target.max_buffer_range else -(-size // page_bytes(target))
+
+
+def bindings_for(tensors: Iterable[Tensor], storages: Storages, target: Target) -> int:
+    """A tensor that has no storage yet is counted in its own dtype."""
+    stored = (storages.get(tensor) or Storage(tensor.shape, tensor.dtype, ()) for tensor in tensors)
+    return sum(pages(storage.size, target) for storage in stored)
 
 
 def index_at(address: Dim, shape: Shape, order: Sequence[int]) -> tuple[Dim, ...]:

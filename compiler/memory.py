@@ -1,10 +1,11 @@
 """Orders kernels, gives activations their places, and derives barriers from the byte ranges that result."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from vkdelegate.compiler.fusion import Kernel
 from vkdelegate.compiler.ir import Tensor, Update
-from vkdelegate.serialization.plan import Range
+from vkdelegate.serialization.plan import BINDING_ALIGNMENT, Range
 
 
 def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
@@ -29,25 +30,29 @@ def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
     return [wave[::-1] for wave in reversed(waves) if wave]
 
 
-def allocate(waves: Sequence[Sequence[Kernel]], sizes: Mapping[Tensor, int], alignment: int) -> dict[Tensor, int]:
-    """Offsets in one arena. Tensors share bytes only across waves, so that reuse adds no barrier."""
-    lifetimes: dict[Tensor, range] = {}
+def lifetimes(waves: Sequence[Sequence[Kernel]], tensors: Container[Tensor]) -> dict[Tensor, range]:
+    """The waves from each tensor's write to its last read, in the order of the writes."""
+    lives: dict[Tensor, range] = {}
     for number, wave in enumerate(waves):
         for kernel in wave:
             for tensor in (*kernel.reads, *(write.tensor for write in kernel.writes)):
-                if tensor in sizes:
-                    lifetimes[tensor] = range(lifetimes[tensor].start if tensor in lifetimes else number, number + 1)
+                if tensor in tensors:
+                    lives[tensor] = range(lives[tensor].start if tensor in lives else number, number + 1)
+    return lives
 
-    taken: list[list[tuple[int, int]]] = [[] for _ in waves]
+
+def allocate(lives: Mapping[Tensor, range], sizes: Mapping[Tensor, int]) -> dict[Tensor, int]:
+    """Offsets in one arena. Tensors share bytes only across waves, so that reuse adds no barrier."""
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets = {}
-    for tensor in sorted(lifetimes, key=lambda tensor: -sizes[tensor]):
-        size, offset = -(-sizes[tensor] // alignment) * alignment, 0
-        for start, end in sorted({span for number in lifetimes[tensor] for span in taken[number]}):
+    for tensor in sorted(lives, key=lambda tensor: -sizes[tensor]):
+        size, offset = -(-sizes[tensor] // BINDING_ALIGNMENT) * BINDING_ALIGNMENT, 0
+        for start, end in sorted({span for number in lives[tensor] for span in taken[number]}):
             if offset + size <= start:
                 break
             offset = max(offset, end)
         offsets[tensor] = offset
-        for number in lifetimes[tensor]:
+        for number in lives[tensor]:
             taken[number].append((offset, offset + size))
     return offsets
 
@@ -55,21 +60,22 @@ def allocate(waves: Sequence[Sequence[Kernel]], sizes: Mapping[Tensor, int], ali
 class Hazards:
     """The ranges that dispatches have touched since the last barrier."""
 
-    def __init__(self) -> None:
+    def __init__(self, range_of: Callable[[Tensor], Range]) -> None:
+        self._range_of = range_of
         self._read: dict[int, list[Range]] = {}
         self._written: dict[int, list[Range]] = {}
 
-    def needs_barrier(self, reads: Sequence[Range], writes: Sequence[Range]) -> bool:
-        return _overlap((*reads, *writes), self._written) or _overlap(writes, self._read)
-
-    def clear(self) -> None:
-        self._read.clear()
-        self._written.clear()
-
-    def add(self, reads: Sequence[Range], writes: Sequence[Range]) -> None:
+    def enter(self, wave: Sequence[Kernel]) -> bool:
+        """Note what the wave touches, and say whether it must wait for those before it."""
+        reads = [self._range_of(tensor) for kernel in wave for tensor in kernel.reads]
+        writes = [self._range_of(write.tensor) for kernel in wave for write in kernel.writes]
+        needs_barrier = _overlap((*reads, *writes), self._written) or _overlap(writes, self._read)
+        if needs_barrier:
+            self._read, self._written = {}, {}
         for ranges, pending in ((reads, self._read), (writes, self._written)):
             for item in ranges:
                 pending.setdefault(item.buffer, []).append(item)
+        return needs_barrier
 
 
 def _overlap(ranges: Iterable[Range], pending: Mapping[int, Sequence[Range]]) -> bool:

@@ -7,14 +7,20 @@ from typing import Any
 from torch import fx
 
 from vkdelegate.backend.partitioning import BasePartitioner
+from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.translator import is_size, operator_name
-from vkdelegate.serialization.graph import Precision
+from vkdelegate.serialization.graph import Precision, StorageKind
+from vkdelegate.shaders.discovery import Compiler
 
 
 class VulkanPartitioner(BasePartitioner):
     """Delegates every node that vkdelegate can run and the lists allow.
 
     `precision="fp32"` never computes in less. `"fp16"` stores weights and activations in half, and sums in single.
+
+    The file carries a plan for the minimum profile, and one for each profile or target file in `targets`; `None`
+    stores no plan. `compiler` names the glslc or glslangValidator that compiles them. `storage="texture"` keeps
+    activations in images.
 
     An operator is given as `torch.ops.aten.add`, one of its overloads, an edge operator, or a name such as
     `"aten.add"`. A module is given as a class, a class's name, or a path such as `"encoder.layers.0"`, and covers
@@ -25,12 +31,15 @@ class VulkanPartitioner(BasePartitioner):
         self,
         *,
         precision: Precision = "fp32",
+        targets: TargetNames | None = (),
+        storage: StorageKind = "buffer",
+        compiler: Compiler = None,
         operator_blocklist: Iterable[object] | None = None,
         operator_allowlist: Iterable[object] | None = None,
         nn_module_blocklist: Iterable[type | str] | None = None,
         nn_module_allowlist: Iterable[type | str] | None = None,
     ) -> None:
-        super().__init__(precision=precision)
+        super().__init__(make_settings(precision, storage, targets, compiler))
         self._blocked_operators, self._allowed_operators = _names(operator_blocklist), _names(operator_allowlist)
         self._blocked_modules, self._allowed_modules = _names(nn_module_blocklist), _names(nn_module_allowlist)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.serialization.dtypes import NUMPY_DTYPES
+from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, lower, replace, terms, upper
@@ -32,14 +32,41 @@ def as_array(given: Any, parameter: Parameter) -> NDArray[Any]:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input '{name}' must be an array of {describe(dtype, shape)}: {error}") from error
     if array.dtype != expected:
-        is_plain_number = isinstance(given, int | float) and np.can_cast(array.dtype, expected, "same_kind")
-        if not is_plain_number and array.dtype.newbyteorder() != expected:
-            fix = f"Convert it with .astype('{dtype}')" if array.dtype.kind in "biuf" else "Pass a numpy array"
-            raise InputError(f"{_mismatch(name, dtype, shape, array)}. {fix}")
-        array = array.astype(expected)
+        array = _converted(array, parameter)
     if array.ndim != len(shape):
         raise InputError(_mismatch(name, dtype, shape, array))
     return array
+
+
+def _converted(array: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
+    """Floats may round to another float. Every other conversion must keep each value."""
+    mismatch = _mismatch(parameter.name, parameter.dtype, parameter.shape, array)
+    if array.dtype.name not in NUMPY_DTYPES:
+        raise InputError(f"{mismatch}. Pass a numpy array of real numbers")
+    with np.errstate(all="ignore"):
+        converted = array.astype(NUMPY_DTYPES[parameter.dtype])
+        if array.dtype.name in FLOATS and parameter.dtype in FLOATS:
+            changed = np.isfinite(array) & ~np.isfinite(converted)
+        else:
+            # The round trip alone would miss a change of sign between signed and unsigned.
+            changed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+    if changed.any():
+        raise InputError(f"{mismatch}, and converting it would change its value {array[changed][0]}")
+    return converted
+
+
+def deliver(results: Sequence[NDArray[Any]], out: Sequence[NDArray[Any]] | None) -> list[NDArray[Any]]:
+    """Copies that the caller owns: new ones, or in `out`."""
+    if out is None:
+        return [np.array(result) for result in results]
+    if isinstance(out, np.ndarray) or len(out) != len(results):
+        raise InputError(f"out must be a list of {len(results)} array(s), such as the result of an earlier run")
+    for number, (target, result) in enumerate(zip(out, results)):
+        is_alike = isinstance(target, np.ndarray) and (target.dtype, target.shape) == (result.dtype, result.shape)
+        if not is_alike or not target.flags.writeable:
+            raise InputError(f"out[{number}] must be a writable array of {describe(str(result.dtype), result.shape)}")
+        target[...] = result
+    return list(out)
 
 
 def _mismatch(name: str, dtype: str, shape: Shape, array: NDArray[Any]) -> str:

@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 
 from vkdelegate.runtime.bridge_build import load_bridge
-from vkdelegate.runtime.executable import Array, Executable
-from vkdelegate.runtime.session import Session
+from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.options import Options
+from vkdelegate.runtime.session import Partition, Session
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError, UnsupportedError
 from vkdelegate.serialization.graph import BACKEND_ID
+from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.pte import SCALAR_TYPES
 
 _log = logging.getLogger("vkdelegate")
@@ -80,7 +82,7 @@ class _Backend:
         self._library.register_as.restype = self._library.resize_value.restype = c_bool
         self._lock = threading.RLock()
         self._handles = itertools.count(1)
-        self._executables: dict[int, Executable] = {}
+        self._partitions: dict[int, Partition] = {}
         # For programs that ExecuTorch loaded by itself: their sessions, by the address of their named data.
         self._sessions: dict[int | None, Session] = {}
         self._owners: dict[int, int | None] = {}
@@ -92,16 +94,17 @@ class _Backend:
         atexit.register(self._library.set_callbacks, None, None, None)
 
     def _open(self, payload: int, size: int, named_data: int | None) -> int:
-        graph, handle = memoryview(ctypes.string_at(payload, size)), next(self._handles)
+        handle = next(self._handles)
         try:
+            graph = Payload(ctypes.string_at(payload, size))
             if caller := _caller.get():
-                self._executables[handle] = caller.session.executable(graph)
+                self._partitions[handle] = caller.session.partition(graph)
                 return handle
             with self._lock:
                 if named_data not in self._sessions:
-                    self._sessions[named_data] = Session(None, lambda key: self._weight(named_data, key), None)
+                    self._sessions[named_data] = Session(lambda key: self._weight(named_data, key), Options())
                 self._owners[handle] = named_data
-                self._executables[handle] = self._sessions[named_data].executable(graph)
+                self._partitions[handle] = self._sessions[named_data].partition(graph)
         except BaseException as error:
             _report(error)
             self._close(handle)
@@ -110,7 +113,7 @@ class _Backend:
 
     def _close(self, handle: int) -> None:
         with self._lock:
-            self._executables.pop(handle, None)
+            self._partitions.pop(handle, None)
             if handle in self._owners and (owner := self._owners.pop(handle)) not in self._owners.values():
                 self._sessions.pop(owner).close()
 
@@ -124,21 +127,23 @@ class _Backend:
 
     def _run(self, handle: int, arguments: Any, count: int) -> bool:
         try:
-            executable, values = self._executables[handle], [c_void_p(value) for value in arguments[:count]]
-            inputs = len(executable.plan.inputs)
             with self._lock:
-                results = executable.run([self._view(value) for value in values[:inputs]])
-            for port, value, result in zip(executable.plan.outputs, values[inputs:], results, strict=True):
-                if port.equals is not None:
-                    self._library.set_integer(value, c_int64(int(result)))
-                elif self._library.resize_value(value, (c_int32 * result.ndim)(*result.shape), c_size_t(result.ndim)):
-                    self._view(value)[...] = result
-                else:
-                    raise InputError(f"'{port.name}' would have shape {list(result.shape)}, beyond its exported bounds")
+                self._execute(self._partitions[handle], [c_void_p(value) for value in arguments[:count]])
         except BaseException as error:
             _report(error)
             return False
         return True
+
+    def _execute(self, partition: Partition, values: list[c_void_p]) -> None:
+        inputs = len(partition.inputs)
+        results = partition.run([self._view(value) for value in values[:inputs]])
+        for port, value, result in zip(partition.outputs, values[inputs:], results, strict=True):
+            if port.equals is not None:
+                self._library.set_integer(value, c_int64(int(result)))
+            elif self._library.resize_value(value, (c_int32 * result.ndim)(*result.shape), c_size_t(result.ndim)):
+                self._view(value)[...] = result
+            else:
+                raise InputError(f"'{port.name}' would have shape {list(result.shape)}, beyond its exported bounds")
 
     def _view(self, value: c_void_p) -> Array:
         view = _ValueView()

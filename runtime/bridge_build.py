@@ -9,8 +9,9 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
+from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
-from vkdelegate.serialization.files import digest, read_cache, write_cache
+from vkdelegate.serialization.files import digest
 
 
 def _executorch_library() -> Path:

@@ -1,7 +1,7 @@
 """One plan on one device: recorded once, and replayed for each run."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,24 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.runtime.arguments import as_array, solve_sizes
+from vkdelegate.runtime.launches import Launches
+from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
+from vkdelegate.runtime.vulkan.images import Image, create_images
 from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
-from vkdelegate.runtime.vulkan.pipelines import create_descriptor_sets, create_pipelines
+from vkdelegate.runtime.vulkan.pipelines import create_pipelines
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.errors import DeviceError, InputError
+from vkdelegate.serialization.errors import DeviceError, InputError, UnsupportedError
 from vkdelegate.serialization.plan import Dispatch, Plan, Port, Role
-from vkdelegate.serialization.symbolic import Expr, evaluate
-from vkdelegate.shaders.toolchain import Progress
+from vkdelegate.serialization.symbolic import evaluate
+from vkdelegate.serialization.target import Target
 
 Array = NDArray[Any]
 
-_GRID_BYTES = 12
 _REMEMBERED_SHAPES = 256
-# Watchdogs end a submission after half a second. Work is in arithmetic operations, for the slowest of a kind.
-_WORK_PER_SUBMISSION = {"discrete": 2e11, "software": math.inf}
-_WORK_PER_SUBMISSION_ELSEWHERE = 1e9
 # Above this size, a copy moves an output over the bus faster than the shader's own writes.
 _LARGEST_DIRECT_OUTPUT = 1 << 16
 
@@ -42,11 +41,14 @@ class _Sizing:
 
 
 class Executable:
-    def __init__(self, plan: Plan, weights: Weights, progress: Progress | None = None) -> None:
-        self.plan = plan
-        self._scope = scope = weights.scope
+    def __init__(self, plan: Plan, weights: Weights, target: Target, options: Options) -> None:
+        self.plan, self.scope = plan, weights.scope
+        self._timeout, self._max_groups = options.timeout, target.max_groups
+        # One pipeline beyond a limit can break every later one.
+        if missing := target.lacks(plan.needs):
+            raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")
         labels = {dispatch.shader: dispatch.label for dispatch in (*plan.setup, *plan.dispatches)}
-        self._pipelines = create_pipelines(scope, plan.shaders, [labels[n] for n in range(len(labels))], progress)
+        self._pipelines = create_pipelines(self.scope, plan.shaders, labels, options.progress)
         self._regions: dict[int, Region] = {}
         self._faults = [region.host.view(np.uint32) for region in self._place(Placement.HOST, Role.FAULT)]
         self._load_weights(weights)
@@ -56,69 +58,69 @@ class Executable:
         self._place(Placement.HOST_WRITES, Role.INPUT)
         self._place(Placement.HOST, Role.OUTPUT)
         self._host = dict(self._regions)
-        self._staged = [port.buffer for port in plan.outputs if self._is_staged(port)]
-        self._regions.update(
-            zip(self._staged, allocate(scope, [plan.buffers[n].size for n in self._staged], Placement.DEVICE))
-        )
-
-        dynamic = dict.fromkeys(d.groups for d in plan.dispatches if isinstance(d.groups, Expr))
-        self._grid_numbers = {groups: number for number, groups in enumerate(dynamic)}
-        (self._grids,) = allocate(scope, [_GRID_BYTES * max(len(dynamic), 1)], Placement.HOST_WRITES)
-        self._sets = self._descriptor_sets(scope, plan.dispatches)
-        self._recording = self._record_run(scope)
+        staged = [port.buffer for port in plan.outputs if self._is_staged(port)]
+        with self._blaming(staged):
+            self._regions.update(zip(staged, allocate(self.scope, self._bytes(staged), Placement.DEVICE)))
+        memory: dict[int, Region | Image] = {**self._regions, **self._create_images()}
+        self.launches = Launches(self.scope, plan.dispatches, self._pipelines, memory, self._max_groups)
+        self._recording = self._record_run(staged)
         self._sizings: dict[tuple[Any, ...], _Sizing] = {}
         self._current: _Sizing | None = None
 
     def run(self, given: Sequence[Any]) -> list[Array]:
-        sizing = self._write_inputs(given)
-        self._run_checked(self._recording)
-        return [output.copy() for output in sizing.outputs]
+        """The outputs are the device's own memory, and last only until the next run."""
+        outputs = self.write_inputs(given)
+        self._run_checked(self._recording, self.plan.dispatches, self._timeout)
+        return outputs
 
-    def _run_checked(self, recording: Recording) -> None:
+    def _run_checked(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
         for fault in self._faults:
             fault[0] = 0
-        recording.run()
+        try:
+            recording.run(timeout)
+        except DeviceError as error:
+            longest = max(dispatches, key=lambda dispatch: dispatch.work, default=None)
+            raise DeviceError(f"{error}. The run's longest operator is {longest and longest.label}") from error
         if any(fault[0] for fault in self._faults):
             raise InputError(
                 "an index is out of range for an embedding, gather or scatter in the model. "
                 "Check the integer inputs, such as token ids, against the model's sizes"
             )
 
-    def time_dispatches(self, given: Sequence[Any], repeats: int) -> Array:
-        """The median seconds on the device of each dispatch, each waiting for the one before it."""
-        device, vk, count = self._scope.device, self._scope.device.vk, len(self.plan.dispatches) + 1
-        if not device.has_timestamps:
-            raise DeviceError(f"{device.adapter.name} has no timestamps")
-        self._write_inputs(given)
-        ticks = np.zeros((repeats, count), np.uint64)
-        with Scope(device) as scope:
-            pool = scope.create("QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
-            recording = Recording(scope)
-            recording.reset_timestamps(pool, count)
-            for number, (dispatch, bindings) in enumerate(zip(self.plan.dispatches, self._sets)):
-                recording.timestamp(pool, number)
-                recording.barrier()
-                self._record_dispatch(recording, dispatch, bindings)
-            recording.timestamp(pool, count - 1)
-            recording.finish()
-            for row in ticks:
-                recording.run()
-                flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-                result = vk.vkGetQueryPoolResults(
-                    device.handle, pool, 0, count, row.nbytes, vk.ffi.from_buffer(row), 8, flags
-                )
-                device.check(result, "read timestamps")
-        seconds: Array = np.median(np.diff(ticks), axis=0) * device.adapter.properties.limits.timestampPeriod * 1e-9
-        return seconds
+    @contextmanager
+    def _blaming(self, buffers: Collection[int]) -> Iterator[None]:
+        """Name the operator that uses the most of `buffers` if the device fails."""
+        try:
+            yield
+        except DeviceError as error:
+            dispatches = (*self.plan.setup, *self.plan.dispatches)
+            uses = [(item.size, d.label) for d in dispatches for item in d.bindings if item.buffer in buffers]
+            raise DeviceError(f"{error}. Its largest user is {max(uses)[1]}" if uses else str(error)) from error
 
     def _numbers(self, *roles: Role) -> list[int]:
         return [number for number, buffer in enumerate(self.plan.buffers) if buffer.role in roles]
 
+    def _bytes(self, numbers: Sequence[int]) -> list[int]:
+        return [self.plan.buffers[number].size for number in numbers]
+
     def _place(self, placement: Placement, role: Role) -> list[Region]:
         numbers = self._numbers(role)
-        regions = allocate(self._scope, [self.plan.buffers[number].size for number in numbers], placement)
+        with self._blaming(numbers):
+            regions = allocate(self.scope, self._bytes(numbers), placement)
         self._regions.update(zip(numbers, regions))
         return regions
+
+    def _create_images(self) -> dict[int, Image]:
+        numbers = self._numbers(Role.IMAGE)
+        with self._blaming(numbers):
+            images = create_images(self.scope, [self.plan.buffers[number].image for number in numbers])
+        if images:
+            with Scope(self.scope.device) as temporary:
+                recording = Recording(temporary)
+                recording.prepare_images(images)
+                recording.finish()
+                recording.run(DEFAULT_TIMEOUT)
+        return dict(zip(numbers, images))
 
     def _is_staged(self, port: Port) -> bool:
         """A recorded copy has a fixed size, so a dynamic output is always written straight to the host."""
@@ -129,56 +131,27 @@ class Executable:
     def _load_weights(self, weights: Weights) -> None:
         plan, numbers = self.plan, self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
         lasting = {plan.buffers[binding.buffer] for dispatch in plan.dispatches for binding in dispatch.bindings}
-        with Scope(self._scope.device) as temporary:
-            placed = weights.place([plan.buffers[number] for number in numbers], lasting, temporary)
+        with Scope(self.scope.device) as temporary:
+            with self._blaming(set(numbers)):
+                placed = weights.place([plan.buffers[number] for number in numbers], lasting, temporary)
             self._regions.update({number: placed[plan.buffers[number]] for number in numbers})
             recording = Recording(temporary)
-            self._record(recording, plan.setup, self._descriptor_sets(temporary, plan.setup))
+            Launches(temporary, plan.setup, self._pipelines, self._regions, self._max_groups).record_all(recording)
             recording.finish()
-            self._run_checked(recording)
+            self._run_checked(recording, plan.setup or plan.dispatches, DEFAULT_TIMEOUT)
 
-    def _descriptor_sets(self, scope: Scope, dispatches: Sequence[Dispatch]) -> list[Any]:
-        regions = self._regions
-        bindings = [
-            [(regions[b.buffer].buffer, regions[b.buffer].offset + b.offset, b.size) for b in dispatch.bindings]
-            for dispatch in dispatches
-        ]
-        return create_descriptor_sets(scope, [self._pipelines[dispatch.shader] for dispatch in dispatches], bindings)
-
-    def _record_run(self, scope: Scope) -> Recording:
-        recording = Recording(scope)
-        self._record(recording, self.plan.dispatches, self._sets)
-        if self._staged:
+    def _record_run(self, staged: Sequence[int]) -> Recording:
+        recording = Recording(self.scope)
+        self.launches.record_all(recording)
+        if staged:
             recording.transfer_barrier()
-        for number in self._staged:
-            recording.copy(self._regions[number], self._host[number], self._host[number].size)
+        for number in staged:
+            recording.copy(self._regions[number], self._host[number])
         recording.finish()
         return recording
 
-    def _record(self, recording: Recording, dispatches: Sequence[Dispatch], sets: Sequence[Any]) -> None:
-        budget = _WORK_PER_SUBMISSION.get(self._scope.device.adapter.kind, _WORK_PER_SUBMISSION_ELSEWHERE)
-        work = 0
-        for dispatch, bindings in zip(dispatches, sets):
-            if work and work + dispatch.work > budget:
-                recording.split()
-                work = 0
-            elif dispatch.barrier:
-                recording.barrier()
-            work += dispatch.work
-            self._record_dispatch(recording, dispatch, bindings)
-
-    def _record_dispatch(self, recording: Recording, dispatch: Dispatch, bindings: Any) -> None:
-        recording.bind(self._pipelines[dispatch.shader], bindings)
-        if isinstance(dispatch.groups, int):
-            recording.dispatch(self._grid(dispatch.groups))
-        else:
-            recording.dispatch_indirect(self._grids, self._grid_numbers[dispatch.groups] * _GRID_BYTES)
-
-    def _grid(self, groups: int) -> tuple[int, int, int]:
-        rows = max(-(-groups // self.plan.max_groups), 1)
-        return -(-groups // rows), rows, 1
-
-    def _write_inputs(self, given: Sequence[Any]) -> _Sizing:
+    def write_inputs(self, given: Sequence[Any]) -> list[Array]:
+        """Ready the device for a run on `given`, and return where that run's outputs will be."""
         ports = self.plan.inputs
         arrays = [as_array(item, port) for item, port in zip(given, ports, strict=True)]
         key = tuple(array.shape if port.equals is None else int(array) for array, port in zip(arrays, ports))
@@ -187,15 +160,16 @@ class Executable:
                 self._sizings.clear()
             self._sizings[key] = self._size(arrays)
         sizing = self._sizings[key]
+        self.scope.device.settle()
         if sizing is not self._current:
             self._current = None
-            self._grids.host[: sizing.grids.size] = sizing.grids
+            self.launches.write_grids(sizing.grids)
             for region in self._sizes:
                 region.host[:] = sizing.symbols
             self._current = sizing
         for target, array in zip(sizing.inputs, arrays):
             target[...] = array
-        return sizing
+        return sizing.outputs
 
     def _size(self, arrays: Sequence[Array]) -> _Sizing:
         sizes = solve_sizes(self.plan.inputs, arrays)
@@ -204,10 +178,9 @@ class Executable:
             shape = [evaluate(size, sizes) for size in port.shape]
             return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._host[port.buffer].host)
 
-        grids = [word for groups in self._grid_numbers for word in self._grid(evaluate(groups, sizes))]
         return _Sizing(
             np.array([sizes.get(symbol, 0) for symbol in self.plan.symbols], np.int32).view(np.uint8),
-            np.array(grids, np.uint32).view(np.uint8),
+            self.launches.grids(sizes),
             list(map(view, self.plan.inputs)),
             list(map(view, self.plan.outputs)),
         )

@@ -8,10 +8,11 @@ import numpy as np
 from vkdelegate.runtime import bridge
 from vkdelegate.runtime.arguments import as_array, check_count, solve_sizes
 from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.session import Session
+from vkdelegate.runtime.session import Partition, Session
 from vkdelegate.runtime.signature import describe_method, from_slot
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.errors import InputError, ToolchainError, UnsupportedError
+from vkdelegate.serialization.errors import InputError, ToolchainError, UnsupportedError, damaged
+from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.pte import Method, ProgramFile
 
 
@@ -20,11 +21,12 @@ class DelegatedMethod:
 
     def __init__(self, method: Method, session: Session) -> None:
         self._method = method
-        self.executables = [session.executable(call.payload) for call in method.calls]
+        self.partitions = [session.partition(Payload(call.payload)) for call in method.calls]
+        _check_calls(method, self.partitions)
         names = {
             slot: port.name
-            for call, executable in zip(method.calls, self.executables)
-            for slot, port in zip(call.arguments, executable.plan.inputs)
+            for call, partition in zip(method.calls, self.partitions)
+            for slot, port in zip(call.arguments, partition.inputs)
         }
         self._names = [names.get(slot, f"input_{number}") for number, slot in enumerate(method.inputs)]
         # No kernel reads these: they are unused, returned as they are, or numbers that were fixed at export.
@@ -33,6 +35,7 @@ class DelegatedMethod:
         }
 
     def run(self, given: Sequence[Any]) -> list[Array]:
+        """The outputs last only until the next run."""
         method = self._method
         check_count(method.name, self._names, given)
         values = dict(zip(method.inputs, given))
@@ -47,13 +50,24 @@ class DelegatedMethod:
         def value(slot: int) -> Any:
             return values[slot] if slot in values else method.slots[slot].constant
 
-        made: dict[int, Array] = {}
-        for call, executable in zip(method.calls, self.executables):
-            count = len(executable.plan.inputs)
-            made.update(zip(call.arguments[count:], executable.run([value(slot) for slot in call.arguments[:count]])))
-            values.update(made)
-        # Popping hands out each fresh array once; anything else is copied, so that the caller owns it.
-        return [made.pop(slot) if slot in made else np.array(value(slot)) for slot in method.outputs]
+        for call, partition in zip(method.calls, self.partitions):
+            count = len(partition.inputs)
+            results = partition.run([value(slot) for slot in call.arguments[:count]])
+            # Equal calls share a partition, whose next run would overwrite these.
+            is_shared = self.partitions.count(partition) > 1
+            values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
+        return [np.asarray(value(slot)) for slot in method.outputs]
+
+
+def _check_calls(method: Method, partitions: Sequence[Partition]) -> None:
+    defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if slot.constant is not None)}
+    for call, partition in zip(method.calls, partitions):
+        ports = (*partition.inputs, *partition.outputs)
+        dtypes = [method.slots[slot].dtype for slot in call.arguments]
+        agrees = len(ports) == len(dtypes) and all(dtype in (None, port.dtype) for dtype, port in zip(dtypes, ports))
+        if not agrees or not defined.issuperset(call.arguments[: len(partition.inputs)]):
+            raise damaged(f"a call in '{method.name}' does not match its graph")
+        defined.update(call.arguments)
 
 
 class MixedMethod:
@@ -113,5 +127,5 @@ def _to_numpy(value: Any) -> Array:
     import torch
 
     if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
-        return np.array(value.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
-    return np.array(value.numpy() if isinstance(value, torch.Tensor) else value)
+        return np.asarray(value.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
+    return np.asarray(value.numpy() if isinstance(value, torch.Tensor) else value)

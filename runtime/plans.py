@@ -1,14 +1,22 @@
-"""Finds the plan for a graph on a device: from the cache, or else from the compiler."""
+"""Finds the plans for a graph on a device: in the cache, from the compiler, or stored in the file."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from vkdelegate import serialization, shaders
-from vkdelegate.serialization.files import digest, read_cache, write_cache
-from vkdelegate.serialization.graph import decode_graph
-from vkdelegate.serialization.plan import Plan, decode_plan, encode_plan
-from vkdelegate.serialization.target import Target
-from vkdelegate.shaders.toolchain import Progress, find_toolchain
+from vkdelegate.runtime.options import Options
+from vkdelegate.serialization.cache import read_cache, write_cache
+from vkdelegate.serialization.errors import ToolchainError
+from vkdelegate.serialization.files import digest
+from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.plan import Plan, decode_plans, encode_plans
+from vkdelegate.serialization.target import LIMITS, Target
+from vkdelegate.shaders.discovery import NoCompilerError, find_toolchain, warn_of_loss
+from vkdelegate.shaders.toolchain import Toolchain
+
+Plans = Sequence[Plan]
 
 
 @cache
@@ -20,15 +28,57 @@ def _compiler_fingerprint() -> str:
     return digest(*(path.read_bytes() for path in files))
 
 
-def plan_for(graph: bytes, target: Target, progress: Progress | None) -> Plan:
-    toolchain = find_toolchain(target)
-    target = toolchain.restrict(target)
-    key = digest(graph, repr(target), toolchain.identity, _compiler_fingerprint())
-    if stored := read_cache("plans", key):
-        return decode_plan(stored)
+def plans_for(payload: Payload, target: Target, options: Options) -> Plans:
+    try:
+        toolchain = find_toolchain(target, options.compiler)
+    except NoCompilerError as error:
+        stored = payload.stored_plans()
+        if options.storage in (None, payload.graph().storage) and (best := _best_fit(stored, target)):
+            return best
+        raise ToolchainError(f"{_why_none_fits(stored, target, options)}, and {error}") from error
 
-    from vkdelegate.compiler.planner import compile_graph  # slow to import, and a warm load does without
+    # The export host's compiler may have been newer than this one.
+    if lost := set(toolchain.lost_features(target)):
+        best = None if options.storage else _best_fit(payload.stored_plans(), target)
+        if best and any(lost.intersection(plan.needs.features) for plan in best):
+            return best
+        warn_of_loss(toolchain, target)
+    return _compiled(payload, toolchain.restrict(target), toolchain, options)
 
-    plan = compile_graph(decode_graph(graph), target, toolchain, progress)
-    write_cache("plans", key, encode_plan(plan))
-    return plan
+
+def _compiled(payload: Payload, target: Target, toolchain: Toolchain, options: Options) -> Plans:
+    key = digest(payload.graph_bytes, repr((target, options.storage)), toolchain.identity, _compiler_fingerprint())
+    if cached := read_cache("plans", key):
+        return decode_plans(cached)
+
+    from vkdelegate.compiler.planner import compile_plans  # slow to import, and a warm load does without
+
+    graph = payload.graph()
+    plans = compile_plans(replace(graph, storage=options.storage or graph.storage), target, toolchain, options.progress)
+    write_cache("plans", key, encode_plans(plans))
+    return plans
+
+
+def _lacks(plans: Plans, target: Target) -> list[str]:
+    return list(dict.fromkeys(item for plan in plans for item in target.lacks(plan.needs)))
+
+
+def _best_fit(stored: Mapping[str, Plans], target: Target) -> Plans | None:
+    """Of those that fit, the one made for the most similar kind of device that uses the most of this one."""
+
+    def merit(plans: Plans) -> tuple[int, ...]:
+        needs = plans[-1].needs
+        is_alike = needs.register_tile_threads == target.register_tile_threads
+        has_matrix_units = "cooperative_matrix" in needs.features
+        return has_matrix_units, is_alike, len(needs.features), *(getattr(needs, name) for name in LIMITS)
+
+    return max((plans for plans in stored.values() if not _lacks(plans, target)), key=merit, default=None)
+
+
+def _why_none_fits(stored: Mapping[str, Plans], target: Target, options: Options) -> str:
+    if not stored:
+        return "the file has no stored plan (export it with a shader compiler and a target)"
+    if options.storage:
+        return f"the file has no stored plan for {options.storage} storage"
+    reasons = "; ".join(f"'{name}' needs {' and '.join(_lacks(plans, target))}" for name, plans in stored.items())
+    return f"no stored plan fits this device ({reasons})"

@@ -1,24 +1,29 @@
 """A loaded .pte."""
 
+import os
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.arguments import deliver
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
+from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.session import Session
-from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.errors import DeviceError, InputError
+from vkdelegate.serialization.graph import StorageKind
 from vkdelegate.serialization.pte import Method, ProgramFile, Source
-from vkdelegate.shaders.toolchain import Progress
+from vkdelegate.shaders.discovery import Compiler
 
 
 class Program:
     """A model on a Vulkan device. Make one with `load`. Threads may share it; their runs take turns."""
 
-    def __init__(self, file: ProgramFile, device: int | str | None, progress: Progress | None) -> None:
+    def __init__(self, file: ProgramFile, options: Options) -> None:
         self._file = file
-        self._session = Session(device, file.weight, progress)
+        self._session = Session(file.weight, options)
         self._lock = threading.Lock()
         self._release = weakref.finalize(self, self._session.close)
         try:
@@ -31,11 +36,20 @@ class Program:
     def device_name(self) -> str:
         return self._session.device.adapter.name
 
-    def run(self, *inputs: Any, method: str = "forward") -> list[NDArray[Any]]:
-        """Run `method` on numpy arrays. The outputs are new arrays, in the order of the flattened result."""
+    def run(
+        self, *inputs: Any, method: str = "forward", out: Sequence[NDArray[Any]] | None = None
+    ) -> list[NDArray[Any]]:
+        """Run `method` on numpy arrays. The outputs are new arrays, in the order of the flattened result.
+
+        `out`, such as the result of an earlier run, gives arrays to fill instead.
+        """
         with self._lock:
             self._check_open()
-            return self._methods[self._file.method(method).name].run(inputs)
+            try:
+                return deliver(self._methods[self._file.method(method).name].run(inputs), out)
+            except DeviceError:
+                self._free()
+                raise
 
     def reset(self) -> None:
         """Return every buffer that runs mutate to the value that it had at export."""
@@ -50,8 +64,7 @@ class Program:
     def close(self) -> None:
         """Free the device's memory. Closing twice does no harm."""
         with self._lock:
-            self._methods.clear()
-            self._release()
+            self._free()
 
     def __enter__(self) -> "Program":
         return self
@@ -64,14 +77,28 @@ class Program:
             MixedMethod(self._file, method, self._session) if method.foreign else DelegatedMethod(method, self._session)
         )
 
+    def _free(self) -> None:
+        self._methods.clear()
+        self._release()
+
     def _check_open(self) -> None:
         if not self._release.alive:
-            raise InputError("the program is closed. Load it again")
+            raise InputError("the program is closed, by `close` or by a failure of its device. Load it again")
 
 
-def load(source: Source, *, device: int | str | None = None) -> Program:
+def load(
+    source: Source,
+    *,
+    device: int | str | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    compiler: Compiler = None,
+    storage: StorageKind | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Program:
     """Load a .pte from a path or from bytes.
 
     `device` is a device's number, or part of its name. By default a real GPU is preferred to a software one.
+    `profile` restricts the device to a named profile or a target file. `compiler` names a glslc or glslangValidator.
+    `storage` overrides the one chosen at export. A run fails after `timeout` seconds.
     """
-    return Program(ProgramFile(source), device, None)
+    return Program(ProgramFile(source), Options(device, profile, compiler, storage, timeout))

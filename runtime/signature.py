@@ -1,6 +1,7 @@
 """The inputs and outputs of a method, read without a device."""
 
-from vkdelegate.serialization.graph import Graph, decode_graph
+from vkdelegate.serialization.graph import Graph
+from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.pte import Method
 from vkdelegate.serialization.symbolic import Symbol
@@ -8,7 +9,7 @@ from vkdelegate.serialization.symbolic import Symbol
 
 def describe_method(method: Method) -> tuple[list[Parameter], list[Parameter], list[Graph]]:
     """Inputs, outputs and partitions. Only a partition knows an input's name and the lower bounds of its sizes."""
-    graphs = [decode_graph(call.payload) for call in method.calls]
+    graphs = [Payload(call.payload).graph() for call in method.calls]
     values = {
         slot: value
         for call, graph in zip(method.calls, graphs)

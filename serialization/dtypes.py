@@ -13,4 +13,6 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPES
 }
 ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
+# Weights may also be stored as "int4": two to a byte, the first in the low half.
+BITS = {"int4": 4, **{name: size * 8 for name, size in ITEMSIZE.items()}}
 HALF_MAX = 65504.0

@@ -27,3 +27,7 @@ class ToolchainError(VkDelegateError):
 
 class DeviceError(VkDelegateError):
     """The Vulkan loader, driver or device is missing or has failed."""
+
+
+def damaged(symptom: str) -> FormatError:
+    return FormatError(f"the file is truncated or damaged: {symptom}. Copy or export it again")

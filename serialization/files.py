@@ -1,14 +1,17 @@
-"""Atomic writes, and the on-disk cache that is built on them."""
+"""Atomic writes, checksums, and files that are mapped into memory."""
 
 import contextlib
 import hashlib
+import mmap
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
+import numpy as np
+
+from vkdelegate.serialization.errors import FormatError
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -25,7 +28,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def digest(*parts: str | bytes) -> str:
+def digest(*parts: str | bytes | memoryview) -> str:
     """A name for `parts` that no other sequence of parts has."""
     hasher = hashlib.sha256()
     for part in parts:
@@ -33,24 +36,28 @@ def digest(*parts: str | bytes) -> str:
     return hasher.hexdigest()
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("VKDELEGATE_CACHE") or platformdirs.user_cache_dir("vkdelegate"))
+def with_checksum(data: bytes) -> bytes:
+    return data + hashlib.sha256(data).digest()
 
 
-def read_cache(kind: str, key: str) -> bytes | None:
-    """The stored entry. One that is unreadable or damaged counts as missing."""
+def without_checksum(stored: bytes | memoryview) -> memoryview | None:
+    """What `with_checksum` was given, or None if it has changed since."""
+    data = memoryview(stored)[:-_CHECKSUM_BYTES]
+    return data if hashlib.sha256(data).digest() == stored[-_CHECKSUM_BYTES:] else None
+
+
+def map_file(path: str | os.PathLike[str]) -> memoryview:
     try:
-        stored = (cache_folder() / kind / key).read_bytes()
-    except OSError:
-        return None
-    checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return payload if hashlib.sha256(payload).digest() == checksum else None
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return memoryview(b"")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error
 
 
-def write_cache(kind: str, key: str, payload: bytes) -> None:
-    """Store an entry if the disk allows it; a cache that cannot be written only costs time."""
-    folder = cache_folder() / kind
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with atomic_write(folder / key) as file:
-            file.write(hashlib.sha256(payload).digest() + payload)
+def drop_pages(part: memoryview) -> None:
+    """Stop counting a part of a mapped file as this process's memory. It is read again if it is needed."""
+    if isinstance(part.obj, mmap.mmap) and part.readonly and len(part) >= mmap.PAGESIZE:
+        start = np.frombuffer(part, np.uint8).ctypes.data - np.frombuffer(part.obj, np.uint8).ctypes.data
+        part.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, len(part))

@@ -1,19 +1,24 @@
 """The graph of ATen calls that a .pte stores. `schemas/graph.fbs` describes each field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from vkdelegate.serialization import postfix
-from vkdelegate.serialization.errors import FormatError
+from vkdelegate.serialization.dtypes import BITS, DTYPES
+from vkdelegate.serialization.errors import FormatError, damaged
 from vkdelegate.serialization.symbolic import Dim, Expr, Shape, Symbol
 from vkdelegate.serialization.tables import Record, schema
 
 GRAPH_VERSION = 1
 BACKEND_ID = "VkDelegate"
+MAX_NODES = 100_000
+MAX_RANK = 32
+MAX_ELEMENTS = (1 << 31) - 1  # shaders address them with 32-bit signed integers
 
 Precision: TypeAlias = Literal["fp32", "fp16"]
+StorageKind: TypeAlias = Literal["buffer", "texture"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,18 @@ class Node:
     results: tuple[Value, ...]
     module_path: str = ""
 
+    @property
+    def operands(self) -> list[Value]:
+        return list(_values_in(tuple(self.arguments.values())))
+
+
+def _values_in(argument: Argument) -> Iterator[Value]:
+    if isinstance(argument, Value):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from _values_in(item)
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -52,6 +69,7 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     updates: tuple[tuple[Value, Value], ...] = ()
+    storage: StorageKind = "buffer"
 
 
 class _Kind(IntEnum):
@@ -111,17 +129,22 @@ def encode_graph(graph: Graph) -> bytes:
             "inputs": [index[value] for value in graph.inputs],
             "outputs": [index[value] for value in graph.outputs],
             "updates": [{"state": index[state], "value": index[value]} for state, value in graph.updates],
+            "storage": graph.storage,
         }
     )
 
 
 def decode_graph(data: bytes | memoryview) -> Graph:
     root = schema("graph").decode(memoryview(data), GRAPH_VERSION)
+    if len(root["nodes"]) > MAX_NODES:
+        raise FormatError(f"the graph has {len(root['nodes']):,} nodes, and the limit is {MAX_NODES:,}")
     symbols = postfix.decode_symbols(root["symbols"])
 
     def value(record: Record) -> Value:
         weight = WeightData(record["data_key"], record["data_dtype"], record["exceeds_half"])
         shape, equals = (postfix.decode_sizes(record[field], symbols) for field in ("shape", "equals"))
+        if len(shape) > MAX_RANK:
+            raise FormatError(f"a tensor has rank {len(shape)}, and the limit is {MAX_RANK}")
         return Value(record["name"], record["dtype"], shape, weight if weight.key else None, next(iter(equals), None))
 
     values = tuple(map(value, root["values"]))
@@ -146,7 +169,7 @@ def decode_graph(data: bytes | memoryview) -> Graph:
         return Node(record["op"], arguments, tuple(values[i] for i in record["results"]), record["module_path"])
 
     try:
-        return Graph(
+        graph = Graph(
             root["precision"],
             symbols,
             values,
@@ -154,6 +177,26 @@ def decode_graph(data: bytes | memoryview) -> Graph:
             tuple(values[i] for i in root["inputs"]),
             tuple(values[i] for i in root["outputs"]),
             tuple((values[update["state"]], values[update["value"]]) for update in root["updates"]),
+            root["storage"],
         )
+        if not _is_consistent(graph):
+            raise ValueError
     except (IndexError, ValueError) as error:
-        raise FormatError("the file is damaged: its graph is inconsistent. Copy or export it again") from error
+        raise damaged("its graph is inconsistent") from error
+    return graph
+
+
+def _is_consistent(graph: Graph) -> bool:
+    defined = {*graph.inputs, *(value for value in graph.values if value.data or value.equals is not None)}
+    for node in graph.nodes:
+        if not node.results or not defined.issuperset(node.operands):
+            return False
+        defined.update(node.results)
+    return (
+        graph.precision in get_args(Precision)
+        and graph.storage in get_args(StorageKind)
+        and defined.issuperset((*graph.outputs, *(value for update in graph.updates for value in update)))
+        and all(symbol.low <= symbol.high for symbol in graph.symbols)
+        and all(value.dtype in DTYPES and (not value.data or value.data.dtype in BITS) for value in graph.values)
+        and all(size >= 0 for value in graph.values for size in value.shape if isinstance(size, int))
+    )

@@ -1,14 +1,19 @@
 """A compiled graph, as plain data. `schemas/plan.fbs` describes each field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from vkdelegate.serialization import postfix
-from vkdelegate.serialization.symbolic import Dim, Shape, Symbol
+from vkdelegate.serialization.dtypes import ITEMSIZE
+from vkdelegate.serialization.errors import damaged
+from vkdelegate.serialization.symbolic import Dim, Shape, Symbol, product, upper
 from vkdelegate.serialization.tables import Record, schema
+from vkdelegate.serialization.target import Target
 
 PLAN_VERSION = 1
+BINDING_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 
 
 class Role(str, Enum):
@@ -18,6 +23,7 @@ class Role(str, Enum):
     PACKED = "packed"  # filled by the setup dispatches
     STATE = "state"  # filled from the file, and changed by each run
     ARENA = "arena"  # activations
+    IMAGE = "image"  # activations in a 3-D image
     SIZES = "sizes"  # one int32 for each symbol
     FAULT = "fault"  # one uint32 that a shader sets when an index is out of range
 
@@ -28,6 +34,7 @@ class Buffer:
     size: int
     key: str = ""
     name: str = ""
+    image: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Port(Parameter):
 class Shader:
     name: str
     spirv: bytes
-    bindings: int
+    bindings: str
     subgroup_size: int
 
 
@@ -71,8 +78,7 @@ class Dispatch:
 
 @dataclass(frozen=True)
 class Plan:
-    features: tuple[str, ...]
-    max_groups: int
+    needs: Target
     symbols: tuple[Symbol, ...]
     buffers: tuple[Buffer, ...]
     inputs: tuple[Port, ...]
@@ -82,7 +88,7 @@ class Plan:
     dispatches: tuple[Dispatch, ...]
 
 
-def encode_plan(plan: Plan) -> bytes:
+def _plan_record(plan: Plan) -> Record:
     def port(item: Port) -> Record:
         shape = postfix.encode_sizes(item.shape, plan.symbols)
         equals = postfix.encode_sizes([] if item.equals is None else [item.equals], plan.symbols)
@@ -92,24 +98,19 @@ def encode_plan(plan: Plan) -> bytes:
         words = [word for binding in item.bindings for word in binding]
         return {**vars(item), "bindings": words, "groups": postfix.encode_sizes([item.groups], plan.symbols)}
 
-    return schema("plan").encode(
-        {
-            "version": PLAN_VERSION,
-            "features": " ".join(plan.features),
-            "max_groups": plan.max_groups,
-            "symbols": postfix.encode_symbols(plan.symbols),
-            "buffers": [{**vars(buffer), "role": buffer.role.value} for buffer in plan.buffers],
-            "inputs": list(map(port, plan.inputs)),
-            "outputs": list(map(port, plan.outputs)),
-            "shaders": list(map(vars, plan.shaders)),
-            "setup": list(map(dispatch, plan.setup)),
-            "dispatches": list(map(dispatch, plan.dispatches)),
-        }
-    )
+    return {
+        "needs": {**vars(plan.needs), "features": " ".join(plan.needs.features)},
+        "symbols": postfix.encode_symbols(plan.symbols),
+        "buffers": [{**vars(buffer), "role": buffer.role.value} for buffer in plan.buffers],
+        "inputs": list(map(port, plan.inputs)),
+        "outputs": list(map(port, plan.outputs)),
+        "shaders": list(map(vars, plan.shaders)),
+        "setup": list(map(dispatch, plan.setup)),
+        "dispatches": list(map(dispatch, plan.dispatches)),
+    }
 
 
-def decode_plan(data: bytes | memoryview) -> Plan:
-    root = schema("plan").decode(memoryview(data), PLAN_VERSION)
+def _plan(root: Record) -> Plan:
     symbols = postfix.decode_symbols(root["symbols"])
 
     def port(record: Record) -> Port:
@@ -123,8 +124,7 @@ def decode_plan(data: bytes | memoryview) -> Plan:
         return Dispatch(**record)
 
     return Plan(
-        tuple(root["features"].split()),
-        root["max_groups"],
+        Target(**{**root["needs"], "features": tuple(root["needs"]["features"].split())}),
         symbols,
         tuple(Buffer(**{**record, "role": Role(record["role"])}) for record in root["buffers"]),
         tuple(map(port, root["inputs"])),
@@ -133,3 +133,28 @@ def decode_plan(data: bytes | memoryview) -> Plan:
         tuple(map(dispatch, root["setup"])),
         tuple(map(dispatch, root["dispatches"])),
     )
+
+
+def _is_consistent(plan: Plan) -> bool:
+    dispatches = (*plan.setup, *plan.dispatches)
+    ranges = (item for dispatch in dispatches for item in dispatch.bindings)
+    ports = (*plan.inputs, *plan.outputs)
+    return (
+        all(len(dispatch.bindings) == len(plan.shaders[dispatch.shader].bindings) for dispatch in dispatches)
+        and all(item.size and item.offset + item.size <= plan.buffers[item.buffer].size for item in ranges)
+        and all(upper(product(port.shape)) * ITEMSIZE[port.dtype] <= plan.buffers[port.buffer].size for port in ports)
+    )
+
+
+def encode_plans(plans: Sequence[Plan]) -> bytes:
+    return schema("plan").encode({"version": PLAN_VERSION, "plans": list(map(_plan_record, plans))})
+
+
+def decode_plans(data: bytes | memoryview) -> tuple[Plan, ...]:
+    try:
+        plans = tuple(map(_plan, schema("plan").decode(memoryview(data), PLAN_VERSION)["plans"]))
+        if not plans or not all(map(_is_consistent, plans)):
+            raise ValueError
+    except (LookupError, ValueError) as error:
+        raise damaged("a plan is inconsistent") from error
+    return plans

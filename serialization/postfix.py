@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 
-from vkdelegate.serialization.errors import FormatError
+from vkdelegate.serialization.errors import damaged
 from vkdelegate.serialization.symbolic import Atom, Dim, Quotient, Shape, Symbol, minimum
 from vkdelegate.serialization.tables import Record
 
@@ -65,5 +65,5 @@ def decode_sizes(words: Sequence[int], symbols: Sequence[Symbol]) -> Shape:
             else:
                 stack[-2:] = [_BINARY[opcode](stack[-2], stack[-1])]
     except (LookupError, ValueError, ZeroDivisionError) as error:
-        raise FormatError("the file is damaged: a size cannot be read. Copy or export it again") from error
+        raise damaged("a size cannot be read") from error
     return tuple(stack)

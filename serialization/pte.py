@@ -3,17 +3,20 @@
 The numbers passed to `Table` are field positions in ExecuTorch's program schema, which only ever appends.
 """
 
-import mmap
+import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.serialization.appendix import decode_appendix, encode_appendix
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.errors import FormatError, InputError
-from vkdelegate.serialization.graph import BACKEND_ID
+from vkdelegate.serialization.errors import FormatError, InputError, damaged
+from vkdelegate.serialization.files import map_file
+from vkdelegate.serialization.graph import BACKEND_ID, MAX_RANK
 from vkdelegate.serialization.tables import Table, span, unpack
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -49,6 +52,10 @@ class Slot:
     is_dynamic: bool = False
     constant: NDArray[Any] | None = None
 
+    @property
+    def is_computed(self) -> bool:
+        return self.dtype is not None and self.constant is None
+
 
 @dataclass(frozen=True)
 class DelegateCall:
@@ -71,14 +78,14 @@ class ProgramFile:
         if isinstance(source, bytes | bytearray | memoryview):
             self.path, self.data = None, memoryview(source)
         else:
-            self.path, self.data = os.fspath(source), _map(os.fspath(source))
+            self.path, self.data = os.fspath(source), map_file(os.fspath(source))
         self.name = self.path or "the given data"
         if bytes(self.data[4:6]) != b"ET":
             raise FormatError(f"{self.name} is not an ExecuTorch program. Make one with `vkdelegate export`")
         try:
             self._read()
-        except LookupError as error:
-            raise FormatError(f"{self.name} is damaged: it refers to a missing part. Export it again") from error
+        except (LookupError, ValueError) as error:
+            raise FormatError(f"{self.name}: {damaged('it refers to a missing part')}") from error
         except FormatError as error:
             raise FormatError(f"{self.name}: {error}") from error
 
@@ -92,28 +99,38 @@ class ProgramFile:
             raise FormatError(f"{self.name} lacks the data of weight {key}. Export it again")
         return self.named_data[key]
 
+    def with_appendix(self, entries: Mapping[str, bytes]) -> list[bytes | memoryview]:
+        """The pieces of this file, with `entries` in place of its appendix."""
+        appendix = encode_appendix(self.data[: self._base], entries) if self._base else b""
+        return [self.data[: self._end], appendix]
+
     def _read(self) -> None:
         self._root = Table(self.data)
         has_segments = bytes(self.data[8:10]) == b"eh"
-        base = unpack(self.data, _SEGMENT_BASE_POSITION, "Q") if has_segments else 0
-        self._segments = [span(self.data, base + s.scalar(0, "Q"), s.scalar(1, "Q")) for s in self._root.tables(4)]
+        self._base = unpack(self.data, _SEGMENT_BASE_POSITION, "Q") if has_segments else 0
+        places = [(self._base + segment.scalar(0, "Q"), segment.scalar(1, "Q")) for segment in self._root.tables(4)]
+        self._segments = [span(self.data, *place) for place in places]
+        self._end = max(map(sum, places), default=self._base) if self._base else len(self.data)
+        self.appendix = decode_appendix(self.data[: self._base], self.data[self._end :])
         self.named_data: dict[str, memoryview] = {
             item.string(0): self._segments[item.scalar(1, "I")] for item in self._root.tables(7)
         }
         self.methods = {method.name: method for method in map(self._method, self._root.tables(1))}
+        for method in self.methods.values():
+            _check_references(method)
 
     def _method(self, plan: Table) -> Method:
         operators = [".".join(filter(None, (op.string(0), op.string(1)))) for op in plan.tables(6)]
         delegates = plan.tables(7)
         calls, foreign = [], []
         for instruction in (item for chain in plan.tables(5) for item in chain.tables(2)):
-            kind, body = instruction.scalar(0, "B"), _required(instruction.table(1))
+            kind, body = instruction.scalar(0, "B"), instruction.required(1)
             if kind == _KERNEL_CALL:
                 foreign.append(operators[body.scalar(0, "i")])
             elif kind == _DELEGATE_CALL:
                 delegate = delegates[body.scalar(0, "i")]
                 if delegate.string(0) == BACKEND_ID:
-                    calls.append(DelegateCall(self._payload(_required(delegate.table(1))), body.scalars(1, "i")))
+                    calls.append(DelegateCall(self._payload(delegate.required(1)), body.scalars(1, "i")))
                 else:
                     foreign.append(f"the {delegate.string(0)} delegate")
             elif kind != _FREE_CALL:
@@ -129,34 +146,33 @@ class ProgramFile:
     def _slot(self, value: Table) -> Slot:
         kind = value.scalar(0, "B")
         if kind in _NUMBER_CODES:
-            number = np.array(_required(value.table(1)).scalar(0, _NUMBER_CODES[kind]))
+            number = np.array(value.required(1).scalar(0, _NUMBER_CODES[kind]))
             return Slot(constant=number)
         if kind != _TENSOR:
             return Slot()
-        tensor = _required(value.table(1))
+        tensor = value.required(1)
         dtype, shape = SCALAR_TYPES.get(tensor.scalar(0, "B")), tensor.scalars(2, "i")
         order = tensor.scalars(3, "B")
+        if len(shape) > MAX_RANK:
+            raise FormatError(f"a tensor has rank {len(shape)}, and the limit is {MAX_RANK}")
+        if sorted(order) != list(range(len(shape))) or min(shape, default=0) < 0:
+            raise damaged("a tensor's shape is impossible")
         data_index, is_mutable = tensor.scalar(5, "I"), tensor.table(6) is not None
         if dtype is None or is_mutable or not data_index:
             return Slot(dtype, shape, order, tensor.scalar(8, "B") != 0)
-        constants = _required(self._root.table(5))
+        constants = self._root.required(5)
         segment, offset = self._segments[constants.scalar(0, "I")], constants.scalars(1, "Q")[data_index]
-        stored = span(segment, offset, int(np.prod(shape)) * NUMPY_DTYPES[dtype].itemsize)
+        stored = span(segment, offset, math.prod(shape) * NUMPY_DTYPES[dtype].itemsize)
         array = np.frombuffer(stored, NUMPY_DTYPES[dtype]).reshape([shape[axis] for axis in order])
         return Slot(dtype, shape, order, constant=array.transpose(np.argsort(order)))
 
 
-def _required(table: Table | None) -> Table:
-    if table is None:
+def _check_references(method: Method) -> None:
+    """Every slot that is named exists, and a method that only we run defines each before it is read."""
+    defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if not slot.is_computed)}
+    named = (*method.inputs, *method.outputs, *(slot for call in method.calls for slot in call.arguments))
+    if not all(0 <= slot < len(method.slots) for slot in named):
         raise LookupError
-    return table
-
-
-def _map(path: str) -> memoryview:
-    try:
-        with open(path, "rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return memoryview(b"")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from error
+    defined.update(slot for call in method.calls for slot in call.arguments)
+    if not method.foreign and not defined.issuperset(method.outputs):
+        raise LookupError

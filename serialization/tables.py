@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from vkdelegate.serialization.errors import FormatError
+from vkdelegate.serialization.errors import FormatError, damaged
 
 Record = dict[str, Any]
 
@@ -19,8 +19,8 @@ _BUILDER_TYPES = {"?": "Bool", "B": "Uint8", "i": "Int32", "I": "Uint32", "q": "
 
 
 def span(data: memoryview, start: int, size: int) -> memoryview:
-    if start < 0 or start + size > len(data):
-        raise FormatError("the file is truncated or damaged: it points past its own end. Copy or export it again")
+    if start < 0 or size < 0 or start + size > len(data):
+        raise damaged("it points past its own end")
     return data[start : start + size]
 
 
@@ -69,6 +69,12 @@ class Table:
         field = self._field(slot)
         return None if field is None else Table(self._data, field)
 
+    def required(self, slot: int) -> "Table":
+        table = self.table(slot)
+        if table is None:
+            raise damaged("a part of it is missing")
+        return table
+
     def tables(self, slot: int) -> list["Table"]:
         start, count = self._vector(slot)
         span(self._data, start, count * 4)
@@ -76,7 +82,7 @@ class Table:
 
 
 class Schema:
-    """A schema of tables whose fields are scalars, strings, and vectors of scalars or tables."""
+    """A schema of tables whose fields are scalars, strings, tables, and vectors of scalars or tables."""
 
     def __init__(self, text: str) -> None:
         text = re.sub(r"//.*", "", text)
@@ -103,7 +109,10 @@ class Schema:
                 f"the {self._root.lower()} has format version {version}, and this vkdelegate reads up to "
                 f"{newest_version}. Upgrade vkdelegate"
             )
-        return self._read(root, self._root)
+        try:
+            return self._read(root, self._root, iter(range(len(data) // 4)))
+        except RecursionError as error:
+            raise damaged("its tables are nested too deeply") from error
 
     def _write(self, builder: Any, table: str, record: Mapping[str, Any]) -> Any:
         fields = [(slot, *field) for slot, field in enumerate(self._tables[table]) if field[0] in record]
@@ -122,6 +131,8 @@ class Schema:
                 for item in reversed(items):
                     builder.PrependUOffsetTRelative(item)
                 offsets[slot] = builder.EndVector()
+            elif kind in self._tables:
+                offsets[slot] = self._write(builder, kind, value)
         builder.StartObject(len(self._tables[table]))
         for slot, name, _, kind in fields:
             if slot in offsets:
@@ -131,11 +142,16 @@ class Schema:
                 getattr(builder, f"Prepend{_BUILDER_TYPES[_SCALARS[kind]]}Slot")(slot, record[name], None)
         return builder.EndObject()
 
-    def _read(self, source: Table, table: str) -> Record:
+    def _read(self, source: Table, table: str, budget: Iterator[int]) -> Record:
+        # Tables that point at each other could otherwise make a small file into endless work.
+        if next(budget, None) is None:
+            raise damaged("it has more tables than fit in it")
         record: Record = {}
         for slot, (name, is_vector, kind) in enumerate(self._tables[table]):
             if kind == "string":
                 record[name] = source.string(slot)
+            elif not is_vector and kind in self._tables:
+                record[name] = self._read(source.required(slot), kind, budget)
             elif not is_vector:
                 record[name] = source.scalar(slot, _SCALARS[kind])
             elif kind == "ubyte":
@@ -143,7 +159,7 @@ class Schema:
             elif kind in _SCALARS:
                 record[name] = source.scalars(slot, _SCALARS[kind])
             else:
-                record[name] = [self._read(item, kind) for item in source.tables(slot)]
+                record[name] = [self._read(item, kind, budget) for item in source.tables(slot)]
         return record
 
 

@@ -1,6 +1,7 @@
 """How each dtype is stored and computed in GLSL.
 
-Buffers are read as 32-bit words and decoded, so that reading a narrow type needs no device feature.
+Buffers are read as 32-bit words and decoded, so that reading a narrow type needs no device feature. 64-bit
+integers are computed as pairs of words, by `templates/long.glsl`.
 """
 
 import math
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkdelegate.serialization.dtypes import ITEMSIZE
+from vkdelegate.serialization.dtypes import BITS
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,15 @@ def _small_integer(compute: str, bits: int) -> GlslType:
 
 GLSL_TYPES = {
     "bool": GlslType("bool", "bitfieldExtract({word}, {part} * 8, 8) != 0u", "uint({0})"),
+    "int4": _small_integer("int", 4),
     "uint8": _small_integer("uint", 8),
     "int8": _small_integer("int", 8),
     "uint16": _small_integer("uint", 16),
     "int16": _small_integer("int", 16),
     "uint32": GlslType("uint", "{word}", "{0}"),
     "int32": GlslType("int", "int({word})", "uint({0})"),
-    "uint64": GlslType("uint64_t", "packUint2x32({word})", "unpackUint2x32({0})", feature="int64"),
-    "int64": GlslType("int64_t", "int64_t(packUint2x32({word}))", "unpackUint2x32(uint64_t({0}))", feature="int64"),
+    "uint64": GlslType("uvec2", "{word}", "{0}"),
+    "int64": GlslType("ivec2", "ivec2({word})", "uvec2({0})"),
     "float16": GlslType("float", "unpackHalf2x16({word})[{part}]", "pack_halves({0}, 0.0)", "round_to_half({0})"),
     "bfloat16": GlslType(
         "float",
@@ -54,14 +56,14 @@ GLSL_TYPES = {
 
 def pack_words(dtype: str, values: Sequence[str]) -> list[str]:
     """The 32-bit words that hold consecutive elements."""
-    size = ITEMSIZE[dtype]
+    size = BITS[dtype]
     if dtype == "float16":
         return [f"pack_halves({low}, {high})" for low, high in zip(values[::2], values[1::2])]
     encoded = [GLSL_TYPES[dtype].encode.format(value) for value in values]
-    if size == 8:
+    if size == 64:
         return [f"{bits}.{half}" for bits in encoded for half in "xy"]
-    groups = [encoded[start : start + 4 // size] for start in range(0, len(encoded), 4 // size)]
-    return [" | ".join(f"{bits} << {n * size * 8}" if n else bits for n, bits in enumerate(group)) for group in groups]
+    groups = [encoded[start : start + 32 // size] for start in range(0, len(encoded), 32 // size)]
+    return [" | ".join(f"{bits} << {n * size}" if n else bits for n, bits in enumerate(group)) for group in groups]
 
 
 def literal(value: bool | int | float, dtype: str) -> str:
@@ -78,5 +80,5 @@ def literal(value: bool | int | float, dtype: str) -> str:
         return f"({float(single)!r})" if is_plain else f"uintBitsToFloat({single.view(np.uint32)}u)"
     if compute == "int" and abs(value) < 1 << 31:
         return f"({value})"
-    bits, suffix = (64, "ul") if "64" in compute else (32, "u")
-    return f"{compute}({int(value) % (1 << bits)}{suffix})"
+    high, low = divmod(int(value) % (1 << 64), 1 << 32)
+    return f"{compute}({low}u, {high}u)" if BITS[dtype] == 64 else f"{compute}({low}u)"

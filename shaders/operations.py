@@ -3,11 +3,11 @@
 from vkdelegate.shaders.dtypes import GLSL_TYPES
 
 _REALS = ("float", "double")
-_SIGNED = ("int", "int64_t")
-_UNSIGNED = ("uint", "uint64_t")
-_INTEGERS = _SIGNED + _UNSIGNED
-_NUMBERS = _REALS + _INTEGERS
-_ALL = (*_NUMBERS, "bool")
+_WORDS = ("int", "uint")
+_LONGS = ("ivec2", "uvec2")
+_INTEGERS = _WORDS + _LONGS
+_NATIVE = _REALS + _WORDS
+_ALL = (*_REALS, *_INTEGERS, "bool")
 _FLOAT = ("float",)
 _BOOL = ("bool",)
 
@@ -16,14 +16,18 @@ _TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "t
 _REWRITTEN = ("log", "log1p", "expm1", "erf", "erfc", *_TRIGONOMETRY)
 
 _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
-    "add": {_NUMBERS: "{0} + {1}", _BOOL: "{0} || {1}"},
-    "sub": {_NUMBERS: "{0} - {1}"},
-    "mul": {_NUMBERS: "{0} * {1}", _BOOL: "{0} && {1}"},
-    "div": {_REALS: "{0} / {1}", _INTEGERS: "{1} == 0 ? {1} : {0} / {1}"},
-    "fmod": {_REALS: "exact_fmod({0}, {1})", _INTEGERS: "{1} == 0 ? {1} : {0} - {0} / {1} * {1}"},
-    "pow": {_FLOAT: "exact_pow({0}, {1})", _INTEGERS: "integer_pow({0}, {1})"},
-    "neg": {_NUMBERS: "-{0}"},
-    "abs": {_REALS + _SIGNED: "abs({0})", _UNSIGNED + _BOOL: "{0}"},
+    "add": {_NATIVE: "{0} + {1}", _LONGS: "long_add({0}, {1})", _BOOL: "{0} || {1}"},
+    "sub": {_NATIVE: "{0} - {1}", _LONGS: "long_sub({0}, {1})"},
+    "mul": {_NATIVE: "{0} * {1}", _LONGS: "long_mul({0}, {1})", _BOOL: "{0} && {1}"},
+    "div": {_REALS: "{0} / {1}", _WORDS: "{1} == 0 ? {1} : {0} / {1}", _LONGS: "long_div({0}, {1})"},
+    "fmod": {
+        _REALS: "exact_fmod({0}, {1})",
+        _WORDS: "{1} == 0 ? {1} : {0} - {0} / {1} * {1}",
+        _LONGS: "long_mod({0}, {1})",
+    },
+    "pow": {_FLOAT: "exact_pow({0}, {1})", _WORDS: "integer_pow({0}, {1})", _LONGS: "long_pow({0}, {1})"},
+    "neg": {_NATIVE: "-{0}", _LONGS: "long_neg({0})"},
+    "abs": {(*_REALS, "int"): "abs({0})", ("ivec2",): "long_abs({0})", ("uint", "uvec2", "bool"): "{0}"},
     "max": {
         _REALS: "isnan({0}) ? {0} : isnan({1}) ? {1} : max({0}, {1})",
         _INTEGERS: "is_less({0}, {1}) ? {1} : {0}",
@@ -41,8 +45,8 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "or": {_INTEGERS: "{0} | {1}", _BOOL: "{0} || {1}"},
     "xor": {_INTEGERS: "{0} ^ {1}", _BOOL: "{0} != {1}"},
     "not": {_INTEGERS: "~{0}", _BOOL: "!{0}"},
-    "shift_left": {_INTEGERS: "{0} << {1}"},
-    "shift_right": {_INTEGERS: "{0} >> {1}"},
+    "shift_left": {_WORDS: "{0} << {1}", _LONGS: "long_shift_left({0}, int({1}.x & 63))"},
+    "shift_right": {_WORDS: "{0} >> {1}", _LONGS: "long_shift_right({0}, int({1}.x & 63))"},
     "where": {_ALL: "{0} ? {1} : {2}"},
     "isnan": {_REALS: "isnan({0})", _INTEGERS + _BOOL: "false"},
     "isinf": {_REALS: "isinf({0})", _INTEGERS + _BOOL: "false"},
@@ -73,6 +77,12 @@ def cast_spelling(source: str, target: str) -> str:
     old, new = GLSL_TYPES[source], GLSL_TYPES[target]
     if old.compute == new.compute:
         return new.narrow
+    if new.compute in _LONGS and old.compute not in _LONGS:
+        return f"{new.compute}(to_long({{0}}))"
+    if old.compute in _LONGS and new.compute == "bool":
+        return f"{{0}} != {old.compute}(0)"
+    if old.compute in _LONGS and new.compute in _REALS:
+        return new.narrow.format(f"long_to_{new.compute}({{0}})")
     if old.compute in _REALS and new.compute == "uint":
         # Converting a negative float to uint is undefined, where PyTorch wraps.
         return new.narrow.format("({0} < 0.0 ? uint(int({0})) : uint({0}))")

@@ -1,24 +1,40 @@
-"""Compiles GLSL to SPIR-V with whichever compiler is installed, in parallel and through the disk cache."""
+"""Compiles GLSL to SPIR-V with one compiler, in parallel and through the disk cache."""
 
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
-from vkdelegate.serialization.files import digest, read_cache, write_cache
+from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.target import Target
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much is finished, and out of how much
 
-_COMPILERS = ("glslc", "glslangValidator", "glslang")
 _BATCH = 8
-_NEWER_EXTENSIONS = {"cooperative_matrix": "GL_KHR_cooperative_matrix", "special_floats": "GL_EXT_spirv_intrinsics"}
-_PROBE = "#version 450\n#extension {} : require\nvoid main() {{}}\n"
+_TIMEOUT_SECONDS = 300
+_BASE_EXTENSION = "GL_EXT_control_flow_attributes"
+EXTENSIONS = {
+    "storage8": "GL_EXT_shader_8bit_storage",
+    "storage16": "GL_EXT_shader_16bit_storage",
+    "float16": "GL_EXT_shader_explicit_arithmetic_types_float16",
+    "subgroups": "GL_KHR_shader_subgroup_shuffle",
+    "special_floats": "GL_EXT_spirv_intrinsics",
+    # Through raw SPIR-V, which compilers learnt years before GL_EXT_integer_dot_product.
+    "integer_dot": "GL_EXT_spirv_intrinsics",
+    "cooperative_matrix": "GL_KHR_cooperative_matrix",
+}
+
+
+class RejectedShaderError(ToolchainError):
+    def __init__(self, compiler: str, source: str, messages: str) -> None:
+        listing = "\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1))
+        super().__init__(f"{compiler} rejected a shader:\n{listing}\n{messages}")
+        self.source, self.messages = source, messages
 
 
 @dataclass(frozen=True)
@@ -33,16 +49,22 @@ class Toolchain:
 
     @property
     def _is_glslc(self) -> bool:
-        return Path(self.path).stem == "glslc"
+        return "glslc" in Path(self.path).name
+
+    @property
+    def works(self) -> bool:
+        return self._accepts([])
+
+    def lost_features(self, target: Target) -> list[str]:
+        """The features of `target` that this compiler is too old for."""
+        wanted = [name for name in target.features if name in EXTENSIONS]
+        if self._accepts(wanted):
+            return []
+        with ThreadPoolExecutor() as pool:
+            return [name for name, works in zip(wanted, pool.map(self._accepts, zip(wanted))) if not works]
 
     def restrict(self, target: Target) -> Target:
-        """`target` without the features that this compiler is too old for."""
-        features = [
-            name
-            for name in target.features
-            if name not in _NEWER_EXTENSIONS or self._accepts(_PROBE.format(_NEWER_EXTENSIONS[name]))
-        ]
-        return replace(target, features=tuple(features))
+        return target.without(*self.lost_features(target))
 
     def compile(self, sources: Sequence[str], progress: Progress | None = None) -> list[bytes]:
         identity = self.identity
@@ -50,28 +72,35 @@ class Toolchain:
         missing = [source for source, binary in binaries.items() if not binary]
         workers = os.cpu_count() or 1
         # Start-up dominates a compile, and only glslc takes several shaders without linking them.
-        size = max(1, min(_BATCH, len(missing) // workers)) if self._is_glslc else 1
+        size = max(1, min(_BATCH, -(-len(missing) // workers))) if self._is_glslc else 1
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
-        with ThreadPoolExecutor(workers) as pool:
+        pool = ThreadPoolExecutor(workers)
+        try:
             results = (binary for batch in pool.map(self._run, batches) for binary in batch)
             for done, (source, binary) in enumerate(zip(missing, results), 1):
                 binaries[source] = binary
                 write_cache("spirv", digest(identity, source), binary)
                 if progress:
                     progress("Compiling shaders", done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
         return [binaries[source] for source in sources]
 
-    def _accepts(self, source: str) -> bool:
+    def _accepts(self, features: Sequence[str]) -> bool:
+        extensions = dict.fromkeys((_BASE_EXTENSION, *map(EXTENSIONS.__getitem__, features)))
+        source = "\n".join(["#version 450", *(f"#extension {name} : require" for name in extensions), "void main() {}"])
         key = digest(self.identity, source)
-        verdict = read_cache("probes", key)
-        if verdict is None:
-            try:
-                self._run([source])
-                verdict = b"yes"
-            except ToolchainError:
-                verdict = b"no"
-            write_cache("probes", key, verdict)
-        return verdict == b"yes"
+        if (verdict := read_cache("probes", key)) is not None:
+            return verdict == b"yes"
+        try:
+            self._run([source])
+        except ToolchainError as error:
+            # Only a complaint about an extension is final. A missing library or a signal may be gone next time.
+            if isinstance(error, RejectedShaderError) and "extension" in error.messages:
+                write_cache("probes", key, b"no")
+            return False
+        write_cache("probes", key, b"yes")
+        return True
 
     def _run(self, sources: Sequence[str]) -> list[bytes]:
         with tempfile.TemporaryDirectory(prefix="vkdelegate-") as folder:
@@ -82,24 +111,13 @@ class Toolchain:
                 flags = ["--target-env=vulkan1.1", "-c"]
             else:
                 flags = ["--target-env", "vulkan1.1", "-o", f"{names[0]}.spv"]
+            command = [self.path, *flags, *names]
             try:
-                result = subprocess.run([self.path, *flags, *names], cwd=folder, capture_output=True, text=True)
-            except OSError as error:
-                raise ToolchainError(f"cannot run {self.path}: {error.strerror}. Reinstall it") from error
+                result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+            except (OSError, subprocess.TimeoutExpired) as error:
+                raise ToolchainError(f"cannot run {self.path}: {error}. Reinstall it") from error
             outputs = [Path(folder, f"{name}.spv") for name in names]
             for source, output in zip(sources, outputs):
                 if not output.exists():
-                    listing = "\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1))
-                    raise ToolchainError(f"{self.path} rejected a shader:\n{listing}\n{result.stdout}{result.stderr}")
+                    raise RejectedShaderError(self.path, source, result.stdout + result.stderr)
             return [output.read_bytes() for output in outputs]
-
-
-def find_toolchain(target: Target) -> Toolchain:
-    """The compiler on PATH that serves the most of `target`'s features."""
-    found = [Toolchain(os.path.abspath(path)) for name in _COMPILERS if (path := shutil.which(name))]
-    if not found:
-        raise ToolchainError(
-            "no shader compiler was found on PATH. Install glslc or glslangValidator "
-            "(Debian and Ubuntu: `sudo apt install glslang-tools`; elsewhere: the Vulkan SDK)"
-        )
-    return max(found, key=lambda toolchain: len(toolchain.restrict(target).features))

@@ -172,7 +172,7 @@ def attempt(cases):
     except Exception as error:
         return INEXPRESSIBLE, repr(error)
 
-    partitioner = VulkanPartitioner()
+    partitioner = VulkanPartitioner(targets=None)
     try:
         data = lower_program(exported, partitioner).buffer
     except Exception as error:

@@ -14,15 +14,16 @@ from torch.utils._pytree import tree_leaves
 from vkdelegate.backend import export
 from vkdelegate.backend.partitioning import KEPT_WHOLE
 from vkdelegate.backend.preprocess import build_graph
-from vkdelegate.compiler.planner import best_guess, compile_graph
+from vkdelegate.compiler.planner import Planner, best_guess
 from vkdelegate.runtime import load
 from vkdelegate.runtime.executable import Executable
+from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.vulkan.device import Scope, open_device
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.graph import decode_graph, encode_graph
 from vkdelegate.serialization.target import Target
-from vkdelegate.shaders.toolchain import find_toolchain
+from vkdelegate.shaders.discovery import find_toolchain
 
 ROOT = Path(__file__).parent.parent
 # Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
@@ -74,11 +75,11 @@ def _shapes_for(model, dynamic):
     return (tuple(dynamic),) if dynamic and isinstance(model, Function) else dynamic
 
 
-def exported_bytes(model, *inputs, precision="fp32", dynamic=None):
+def exported_bytes(model, *inputs, precision="fp32", dynamic=None, targets=None):
     model = as_module(model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pte")
-        export(model, inputs, path, precision=precision, dynamic_shapes=_shapes_for(model, dynamic))
+        export(model, inputs, path, precision=precision, dynamic_shapes=_shapes_for(model, dynamic), targets=targets)
         return path.read_bytes()
 
 
@@ -90,7 +91,7 @@ def check_export(model, *inputs, precision="fp32", dynamic=None, also=()):
 
 
 def device_target():
-    target = open_device().adapter.target
+    target = Options().restrict(open_device().adapter.target)
     return find_toolchain(target).restrict(target)
 
 
@@ -119,7 +120,7 @@ class Traced:
 
     def plan(self, target=None, choose=best_guess):
         target = target or device_target()
-        return compile_graph(self.graph, target, find_toolchain(target), choose=choose)
+        return Planner(self.graph, target).plan(find_toolchain(target), choose=choose)
 
     def kernels(self):
         plan = self.plan()
@@ -127,8 +128,9 @@ class Traced:
 
     def run(self, *runs, target=None, choose=best_guess):
         with Scope(open_device()) as scope:
-            executable = Executable(self.plan(target, choose), Weights(scope, self._weights.__getitem__))
-            return [executable.run([to_numpy(x) for x in inputs]) for inputs in runs or [self.inputs]]
+            weights = Weights(scope, self._weights.__getitem__)
+            executable = Executable(self.plan(target, choose), weights, target or device_target(), Options())
+            return [list(map(np.array, executable.run(list(map(to_numpy, x))))) for x in runs or [self.inputs]]
 
     def check(self, *also, target=None, choose=best_guess, tolerance=None):
         runs = (self.inputs, *also)

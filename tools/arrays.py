@@ -1,14 +1,15 @@
 """Input and output files."""
 
-import zipfile
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 
-from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
+from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE, NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError
 from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.plan import Parameter
@@ -16,31 +17,63 @@ from vkdelegate.serialization.symbolic import upper
 
 Array = NDArray[Any]
 
+_SAFETENSORS_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"{name[0].upper()}{ITEMSIZE[name] * 8}": name for name in NUMPY_DTYPES if name not in ("bool", "bfloat16")},
+}
+
 
 def _read(path: Path) -> dict[str, Array]:
+    """The arrays by name. That of a .npy file has none."""
     try:
+        if path.suffix.lower() == ".safetensors":
+            return {
+                name: np.frombuffer(item["data"], NUMPY_DTYPES[_SAFETENSORS_DTYPES[item["dtype"]]]).reshape(
+                    item["shape"]
+                )
+                for name, item in safetensors.deserialize(path.read_bytes())
+            }
         with path.open("rb") as file:
             contents = np.load(file, allow_pickle=False)
-            return {"": contents} if isinstance(contents, np.ndarray) else dict(contents)
+            return (
+                {"": contents} if isinstance(contents, np.ndarray) else {k: np.asarray(contents[k]) for k in contents}
+            )
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise FormatError(f"{path} is not a .npy or .npz file of numbers. Write it with numpy.save") from error
+    except Exception as error:  # numpy's parser lets many kinds through
+        raise FormatError(
+            f"{path} is not a .npy, .npz or .safetensors file of numbers ({error}). Write it with numpy.save"
+        ) from error
 
 
-def read_inputs(paths: Sequence[Path], expected: Sequence[Parameter]) -> list[Array]:
-    """Arrays of a .npz that are named after inputs go to those; all others fill the remaining inputs in order."""
+def _entries(argument: str, names: Sequence[str]) -> list[tuple[str, str, Array]]:
+    name, _, path = argument.partition("=")
+    if not path or os.path.exists(argument):
+        return [(argument, key, array) for key, array in _read(Path(argument)).items()]
+    if name not in names:
+        raise InputError(f"'{name}' is not an input, nor '{argument}' a file. The inputs are: {', '.join(names)}")
+    arrays = _read(Path(path))
+    if len(arrays) != 1 and name not in arrays:
+        raise InputError(f"{path} holds {len(arrays)} arrays, and none is named '{name}'")
+    return [(path, name, arrays[name] if name in arrays else arrays.popitem()[1])]
+
+
+def read_inputs(arguments: Sequence[str], expected: Sequence[Parameter]) -> list[Array]:
+    """Arrays that are named after inputs go to those; all others fill the remaining inputs in order."""
     names = [item.name for item in expected]
-    entries = [(path, name, array) for path in paths for name, array in _read(path).items()]
+    entries = [entry for argument in arguments for entry in _entries(argument, names)]
     named = {name: array for _, name, array in entries if name in names}
     unnamed = [array for _, name, array in entries if name not in names]
     if len(named) + len(unnamed) != len(names) or len(entries) != len(names):
-        given = ", ".join(name or path.name for path, name, _ in entries)
+        given = ", ".join(name or path for path, name, _ in entries)
         raise InputError(
             f"the model takes {len(names)} input(s) ({', '.join(names)}), but got {len(entries)} ({given})"
         )
-    for path, name, _ in entries:
-        if name and name not in names and not name.startswith("arr_") and len(unnamed) > 1:
+    # Several arrays of one file have no order that a user could rely on, unless numpy numbered them.
+    strays = [(path, name) for path, name, _ in entries if name not in ("", *names) and not name.startswith("arr_")]
+    for path, name in strays:
+        if sum(other == path for other, _ in strays) > 1:
             raise InputError(f"{path} holds '{name}', which is not an input. Name its arrays: {', '.join(names)}")
     return [named[name] if name in named else unnamed.pop(0) for name in names]
 

@@ -1,13 +1,16 @@
-"""Messages and progress, on standard error. Text is never read as markup."""
+"""Reports on standard output, and messages and progress on standard error. Text is never read as markup."""
 
 import json
 import logging
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 from vkdelegate.shaders import toolchain
 
@@ -22,6 +25,33 @@ class _Warnings(logging.Handler):
 def show_warnings() -> None:
     log = logging.getLogger("vkdelegate")
     log.handlers, log.propagate = [_Warnings(logging.WARNING)], False
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not be able to drive the terminal."""
+    return "".join(character if character.isprintable() or character in "\n\t" else "?" for character in text)
+
+
+def say(*lines: str) -> None:
+    print(_printable("\n".join(lines)))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Numbers go to the right, and None is left blank."""
+    listed = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, column in enumerate(columns):
+        is_number = any(isinstance(row[number], int | float) for row in listed)
+        table.add_column(column, justify="right" if is_number else "left", overflow="fold")
+    for row in listed:
+        table.add_row(*map(_cell, row))
+    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else _printable(str(value))
 
 
 def print_json(report: Any) -> None:

@@ -8,7 +8,6 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.exporter import check_destination, write_program
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.serialization.errors import ExportError
-from vkdelegate.serialization.graph import Precision
 from vkdelegate.shaders.toolchain import Progress
 
 
@@ -22,7 +21,7 @@ def _load_pt2(path: Path) -> ExportedProgram:
 
 
 def export_source(
-    source: str, output: Path, precision: Precision, batch: int | None, length: int | None, progress: Progress
+    source: str, output: Path, partitioner: VulkanPartitioner, batch: int | None, length: int | None, progress: Progress
 ) -> None:
     check_destination(output)
     if source.lower().endswith(".pt2") or Path(source).is_file():
@@ -36,4 +35,4 @@ def export_source(
 
         exported = capture_pretrained(source, batch or 1, length)
     progress("Lowering to Vulkan", 0, 0)
-    write_program(exported, output, VulkanPartitioner(precision=precision))
+    write_program(exported, output, partitioner)

@@ -5,14 +5,26 @@ from typing import Any
 
 from vkdelegate.runtime.arguments import describe
 from vkdelegate.runtime.signature import describe_method
-from vkdelegate.serialization.plan import Parameter
+from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.plan import Parameter, Plan, Role
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.symbolic import bounds
+from vkdelegate.serialization.target import LIMITS
 
 
 def _as_json(parameter: Parameter) -> dict[str, Any]:
     sizes = [size if isinstance(size, int) else dict(zip(("min", "max"), bounds(size))) for size in parameter.shape]
     return {"name": parameter.name, "dtype": parameter.dtype, "shape": sizes}
+
+
+def _plan_as_json(target: str, plan: Plan) -> dict[str, Any]:
+    return {
+        "target": target,
+        "dispatches": len(plan.dispatches),
+        "shaders": len(plan.shaders),
+        "activation_bytes": sum(buffer.size for buffer in plan.buffers if buffer.role in (Role.ARENA, Role.IMAGE)),
+        "needs": {name: getattr(plan.needs, name) for name in ("features", *LIMITS)},
+    }
 
 
 class MethodSummary:
@@ -22,8 +34,15 @@ class MethodSummary:
 
     def as_json(self) -> dict[str, Any]:
         partitions = [
-            {"precision": graph.precision, "operators": dict(Counter(node.op for node in graph.nodes).most_common())}
-            for graph in self.graphs
+            {
+                "precision": graph.precision,
+                "storage": graph.storage,
+                "operators": dict(Counter(node.op for node in graph.nodes).most_common()),
+                "plans": [
+                    _plan_as_json(name, plans[-1]) for name, plans in Payload(call.payload).stored_plans().items()
+                ],
+            }
+            for graph, call in zip(self.graphs, self.method.calls)
         ]
         return {
             "name": self.method.name,
@@ -38,8 +57,15 @@ class MethodSummary:
         lines = [f"method {self.method.name}"]
         for kind, items in (("input ", self.inputs), ("output", self.outputs)):
             lines += [f"  {kind} {item.name}: {describe(item.dtype, item.shape)}" for item in items]
-        groups = [(f"Vulkan partition, {part['precision']}", part["operators"]) for part in report["partitions"]]
-        for title, counts in [*groups, ("not delegated", report["cpu_operators"])]:
+        groups = [(f"Vulkan partition, {p['precision']}", p["operators"], p["plans"]) for p in report["partitions"]]
+        for title, counts, plans in [*groups, ("not delegated", report["cpu_operators"], None)]:
             lines.append(f"  {title}: {sum(counts.values())} operators")
             lines += [f"    {count:5} {op}" for op, count in counts.items() if lists_operators]
+            lines += ["    no stored plan: a device needs a shader compiler"] * (plans == [])
+            lines += [
+                f"    plan for {plan['target']}: {plan['dispatches']} dispatches, {plan['shaders']} shaders, "
+                f"{plan['activation_bytes'] / 1e6:.1f} MB of activations; "
+                f"needs {', '.join(plan['needs']['features']) or 'no optional feature'}"
+                for plan in plans or ()
+            ]
         return lines

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from vkdelegate.compiler.fusion import Kernel
 from vkdelegate.compiler.hooks import Hooks
 from vkdelegate.compiler.layout import Storages
-from vkdelegate.serialization.dtypes import ITEMSIZE
+from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Dim, exact_divide
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant
@@ -25,7 +25,7 @@ class Job:
     def widest_vector(self) -> int:
         """Elements for each thread: enough for 16-byte accesses to the halves or singles that it touches."""
         touched = (*self.kernel.reads, *(write.tensor for write in self.kernel.writes))
-        return 8 if any(ITEMSIZE[self.storages[tensor].dtype] < 4 for tensor in touched) else 4
+        return 8 if any(BITS[self.storages[tensor].dtype] < 32 for tensor in touched) else 4
 
     def vector_width(self, size: Dim) -> int:
         """The widest useful vector that divides `size`."""

@@ -8,7 +8,7 @@ from vkdelegate.compiler.ir import Reduce
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.compiler.layout import index_at, natural_order
 from vkdelegate.compiler.scalar import identity
-from vkdelegate.serialization.dtypes import INTEGERS, ITEMSIZE
+from vkdelegate.serialization.dtypes import INTEGERS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, product, upper
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal
 from vkdelegate.shaders.operations import spelling
@@ -44,7 +44,7 @@ def candidates(job: Job) -> list[Variant]:
 
     def is_legal(variant: Variant) -> bool:
         steps = upper(_extents(job, variant["across"])[2])
-        return steps <= variant["lanes"] * _MAX_ROUNDS and not (variant["shuffle"] and ITEMSIZE[root.dtype] == 8)
+        return steps <= variant["lanes"] * _MAX_ROUNDS and not (variant["shuffle"] and root.dtype == "float64")
 
     def rank(variant: Variant) -> tuple[bool, bool, float]:
         _, items, steps = map(upper, _extents(job, variant["across"]))

@@ -12,6 +12,8 @@ _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the or
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _NVIDIA = 0x10DE
+# Arm, Qualcomm, Broadcom and Imagination, whose shared memory is no faster than the rest.
+_REGISTER_TILE_THREADS = {0x13B5: 16, 0x5143: 64, 0x14E4: 64, 0x1010: 64}
 _TYPICAL_COMPUTE_UNITS = {"discrete": 32, "integrated": 8}
 
 # For each switch: its extension (None if it is part of Vulkan 1.1), its struct, and the fields to turn on.
@@ -28,6 +30,11 @@ _SWITCHES = {
         "VK_EXT_subgroup_size_control",
         "SubgroupSizeControlFeatures",
         ["subgroupSizeControl", "computeFullSubgroups"],
+    ),
+    "integer_dot": (
+        "VK_KHR_shader_integer_dot_product",
+        "ShaderIntegerDotProductFeatures",
+        ["shaderIntegerDotProduct"],
     ),
     "cooperative_matrix": ("VK_KHR_cooperative_matrix", "CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
 }
@@ -101,6 +108,11 @@ class Adapter:
             return int(max(sizes.minSubgroupSize, min(subgroups.subgroupSize, 32)))
         return 0
 
+    @cached_property
+    def has_subgroup_arithmetic(self) -> bool:
+        operations = self._query("Properties", "SubgroupProperties").supportedOperations
+        return bool(operations & api().VK_SUBGROUP_FEATURE_ARITHMETIC_BIT)
+
     def _matrix_shape(self) -> tuple[int, ...]:
         vk = api()
         if not {"cooperative_matrix", "memory_model", "float16"}.issubset(self._switches):
@@ -132,6 +144,7 @@ class Adapter:
             "special_floats": _FLOAT_CONTROLS in self._extensions
             and self._query("Properties", "FloatControlsProperties").shaderSignedZeroInfNanPreserveFloat32,
             "subgroups": subgroup_size,
+            "integer_dot": "integer_dot" in self._switches,
             "cooperative_matrix": matrix_shape,
         }
         return Target(
@@ -142,10 +155,12 @@ class Adapter:
             max_buffer_range=min(limits.maxStorageBufferRange, (1 << 31) - 1),
             max_bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, 24),
             max_groups=min(limits.maxComputeWorkGroupCount[0], (1 << 31) - 1),
+            max_image_extent=limits.maxImageDimension3D,
             subgroup_size=subgroup_size or 1,
             matrix_shape=matrix_shape,
             compute_units=self._compute_units(),
             rounds_half_to_even=self.properties.vendorID == _NVIDIA,
+            register_tile_threads=_REGISTER_TILE_THREADS.get(self.properties.vendorID, 0),
         )
 
 

@@ -1,15 +1,18 @@
 """Command buffers that are recorded once and submitted many times."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from vkdelegate.runtime.vulkan.device import Scope
+from vkdelegate.runtime.vulkan.images import WHOLE_IMAGE, Image
 from vkdelegate.runtime.vulkan.memory import Region
 from vkdelegate.runtime.vulkan.pipelines import Pipeline
+from vkdelegate.serialization.errors import DeviceError
 
 # Sleeping on a fence adds tens of microseconds, which only a short run notices.
 _POLL_SECONDS = 0.02
-_WAIT_NANOSECONDS = 100_000_000  # between chances for Python to handle Ctrl-C
+_WAIT_SECONDS = 0.1  # between chances for Python to handle Ctrl-C
 
 
 class Recording:
@@ -69,17 +72,37 @@ class Recording:
         writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
         self._barrier(stages, writes, stages, writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT)
 
-    def copy(self, source: Region, target: Region, size: int, source_offset: int = 0, target_offset: int = 0) -> None:
-        if size:
-            span = self._vk.array(
-                "VkBufferCopy", [(source.offset + source_offset, target.offset + target_offset, size)]
+    def prepare_images(self, images: Sequence[Image]) -> None:
+        """Give new images the one layout that they keep."""
+        vk, stage = self._vk, self._vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+        for image in images:
+            change = vk.struct(
+                "ImageMemoryBarrier",
+                dstAccessMask=vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
+                newLayout=vk.VK_IMAGE_LAYOUT_GENERAL,
+                image=image.handle,
+                subresourceRange=WHOLE_IMAGE,
             )
-            self._vk.vkCmdCopyBuffer(self._commands, source.buffer, target.buffer, 1, span)
+            vk.vkCmdPipelineBarrier(self._commands, stage, stage, 0, 0, vk.ffi.NULL, 0, vk.ffi.NULL, 1, change)
 
-    def bind(self, pipeline: Pipeline, descriptor_set: Any) -> None:
-        vk, point = self._vk, self._vk.VK_PIPELINE_BIND_POINT_COMPUTE
+    def copy(self, source: Region, target: Region) -> None:
+        span = self._vk.array("VkBufferCopy", [(source.offset, target.offset, source.size)])
+        self._vk.vkCmdCopyBuffer(self._commands, source.buffer, target.buffer, 1, span)
+
+    def copy_image(self, source: Image, target: Region) -> None:
+        vk, layers = self._vk, {"aspectMask": self._vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
+        span = vk.struct(
+            "BufferImageCopy", bufferOffset=target.offset, imageSubresource=layers, imageExtent=source.extent
+        )
+        vk.vkCmdCopyImageToBuffer(self._commands, source.handle, vk.VK_IMAGE_LAYOUT_GENERAL, target.buffer, 1, span)
+
+    def bind(self, pipeline: Pipeline, descriptor_set: Any, push: bytes) -> None:
+        vk, point, layout = self._vk, self._vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.layout.handle
         vk.vkCmdBindPipeline(self._commands, point, pipeline.handle)
-        vk.vkCmdBindDescriptorSets(self._commands, point, pipeline.layout, 0, 1, [descriptor_set], 0, vk.ffi.NULL)
+        vk.vkCmdBindDescriptorSets(self._commands, point, layout, 0, 1, [descriptor_set], 0, vk.ffi.NULL)
+        if push:
+            stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+            vk.vkCmdPushConstants(self._commands, layout, stage, 0, len(push), vk.ffi.from_buffer(push))
 
     def dispatch(self, grid: tuple[int, int, int]) -> None:
         self._vk.vkCmdDispatch(self._commands, *grid)
@@ -93,28 +116,32 @@ class Recording:
     def timestamp(self, pool: Any, number: int) -> None:
         self._vk.vkCmdWriteTimestamp(self._commands, self._vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
 
-    def run(self) -> None:
-        """Submit and wait. Whatever interrupts that, the device is idle before the caller can free anything."""
+    def run(self, timeout: float) -> None:
+        """Submit and wait. If that is cut short, nothing is freed until the device is idle."""
         device, vk = self._device, self._vk
         try:
             with device.queue_lock:
+                vk.vkResetFences(device.handle, 1, self._fences)
                 for submission in self._submissions:
                     fence = self._fence if submission is self._submissions[-1] else vk.ffi.NULL
                     device.check(vk.vkQueueSubmit(device.queue, 1, submission, fence), "submit work")
-            self._wait()
+            has_finished = self._wait(timeout)
         except BaseException:
-            with device.queue_lock:
-                vk.vkQueueWaitIdle(device.queue)
+            device.abandon_work(may_hang=device.is_lost)
             raise
-        finally:
-            vk.vkResetFences(device.handle, 1, self._fences)
+        if not has_finished:
+            device.abandon_work(may_hang=True)
+            raise DeviceError(
+                f"a run on {device.adapter.name} timed out after {timeout:g} s. Load the program with a longer timeout"
+            )
 
-    def _wait(self) -> None:
-        vk, handle = self._vk, self._device.handle
+    def _wait(self, timeout: float) -> bool:
+        vk, handle, start = self._vk, self._device.handle, time.perf_counter()
         result = not_ready = vk.VK_NOT_READY
-        deadline = time.perf_counter() + _POLL_SECONDS
+        deadline = start + min(_POLL_SECONDS, timeout)
         while self._polls and result == not_ready and time.perf_counter() < deadline:
             result = vk.vkGetFenceStatus(handle, self._fence)
-        while result > 0:
-            result = vk.vkWaitForFences(handle, 1, self._fences, 1, _WAIT_NANOSECONDS)
+        while result > 0 and (left := start + timeout - time.perf_counter()) > 0:
+            result = vk.vkWaitForFences(handle, 1, self._fences, 1, int(min(left, _WAIT_SECONDS) * 1e9))
         self._device.check(result, "finish a run")
+        return bool(result == 0)

@@ -2,11 +2,13 @@
 
 import logging
 import threading
-from contextlib import ExitStack
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter, pick_adapter
 from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.serialization.errors import DeviceError
 
 _log = logging.getLogger("vkdelegate")
 _open_devices: dict[Adapter, "Device"] = {}
@@ -14,16 +16,19 @@ _opening = threading.Lock()
 
 
 class Device:
-    """Shared by every program of the process, and never closed unless it is lost."""
+    """Shared by every program of the process, and closed only once it is lost and no longer used."""
 
     def __init__(self, adapter: Adapter) -> None:
         vk = self.vk = api()
         self.adapter = adapter
         self.is_lost = False
         self.queue_lock = threading.Lock()
+        self._release_lock = threading.RLock()
+        self._drains: list[threading.Thread] = []
+        self._deferred: list[Callable[[], None]] = []
         families = vk.enumerate(vk.vkGetPhysicalDeviceQueueFamilyProperties, "QueueFamilyProperties", adapter.handle)
         self.family = next(n for n, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
-        self.has_timestamps = bool(families[self.family].timestampValidBits)
+        self.timestamp_bits: int = families[self.family].timestampValidBits
         priorities = vk.array("float", [1.0])
         queue = vk.struct(
             "DeviceQueueCreateInfo", queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=priorities
@@ -40,6 +45,7 @@ class Device:
         created = vk.ffi.new("VkDevice *")
         self.check(vk.vkCreateDevice(adapter.handle, info, vk.ffi.NULL, created), "open the device")
         self.handle = created[0]
+        weakref.finalize(self, vk.vkDestroyDevice, self.handle, vk.ffi.NULL).atexit = False
         queues = vk.ffi.new("VkQueue *")
         vk.vkGetDeviceQueue(self.handle, self.family, 0, queues)
         self.queue = queues[0]
@@ -51,13 +57,57 @@ class Device:
             self.is_lost |= result == self.vk.VK_ERROR_DEVICE_LOST
             self.vk.check(result, f"{action} on {self.adapter.name}")
 
+    def abandon_work(self, may_hang: bool) -> None:
+        """Stop waiting for what was submitted. Until it ends, `when_idle` frees nothing that it might be using."""
+        with self._release_lock:
+            self.is_lost |= may_hang
+            drain = threading.Thread(target=self._drain, daemon=may_hang)
+            self._drains.append(drain)
+            drain.start()
 
-class Scope(ExitStack):
+    def _drain(self) -> None:
+        with self.queue_lock:
+            self.vk.vkQueueWaitIdle(self.queue)
+        with self._release_lock:
+            self._drains.remove(threading.current_thread())
+            while self._deferred and not self._drains:
+                self._deferred.pop(0)()
+
+    def when_idle(self, release: Callable[[], None]) -> None:
+        with self._release_lock:
+            if self._drains:
+                self._deferred.append(release)
+            else:
+                release()
+
+    def settle(self) -> None:
+        """Wait for abandoned work, before touching memory that it may use."""
+        if self.is_lost:
+            raise DeviceError(f"{self.adapter.name} was lost, or a run on it timed out. Load the program again")
+        for drain in self._drains[:]:
+            drain.join()
+
+
+class Scope:
     """Destroys the objects made through it, newest first, when it closes."""
 
     def __init__(self, device: Device) -> None:
-        super().__init__()
         self.device = device
+        self._owned: list[tuple[Callable[..., None], Any]] = []
+
+    def __enter__(self) -> "Scope":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.device.when_idle(self._destroy)
+
+    def _destroy(self) -> None:
+        while self._owned:
+            destroy, handle = self._owned.pop()
+            destroy(self.device.handle, handle, self.device.vk.ffi.NULL)
 
     def create(self, kind: str, **fields: Any) -> Any:
         """Call `vkCreate<kind>` with a `Vk<kind>CreateInfo` of `fields`."""
@@ -68,8 +118,9 @@ class Scope(ExitStack):
         return self.adopt(kind, created[0])
 
     def adopt(self, kind: str, handle: Any) -> Any:
-        vk = self.device.vk
-        self.callback(getattr(vk, f"vkDestroy{kind}"), self.device.handle, handle, vk.ffi.NULL)
+        self._owned.append(
+            (getattr(self.device.vk, "vkFreeMemory" if kind == "Memory" else f"vkDestroy{kind}"), handle)
+        )
         return handle
 
 

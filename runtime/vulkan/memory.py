@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.vulkan.device import Scope
+from vkdelegate.runtime.vulkan.device import Device, Scope
+from vkdelegate.serialization.plan import BINDING_ALIGNMENT
 
 _DEVICE_LOCAL, _HOST_VISIBLE, _HOST_COHERENT, _HOST_CACHED = 1, 2, 4, 8
 _MAPPED = _HOST_VISIBLE | _HOST_COHERENT
-_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 _BLOCK_BYTES = 256 << 20
 
 
@@ -33,6 +33,14 @@ class Region:
     host: NDArray[np.uint8]  # its bytes, or none of them if the memory is not mapped
     is_on_device: bool
 
+    def part(self, offset: int, size: int) -> "Region":
+        return Region(self.buffer, self.offset + offset, size, self.host[offset : offset + size], self.is_on_device)
+
+
+def is_unified(device: Device) -> bool:
+    """Whether the device's memory is the host's, so that a staging copy would gain nothing."""
+    return device.adapter.kind in ("integrated", "software")
+
 
 def allocate(scope: Scope, sizes: Sequence[int], placement: Placement) -> list[Region]:
     """One region for each size. They share a few large blocks, since a device may allow only 4,096 allocations."""
@@ -42,22 +50,33 @@ def allocate(scope: Scope, sizes: Sequence[int], placement: Placement) -> list[R
         if not blocks or blocks[-1] + size > _BLOCK_BYTES:
             blocks.append(0)
         places.append((len(blocks) - 1, blocks[-1], size))
-        blocks[-1] += -(-size // _ALIGNMENT) * _ALIGNMENT
+        blocks[-1] += -(-size // BINDING_ALIGNMENT) * BINDING_ALIGNMENT
     whole = [_allocate_block(scope, size, placement) for size in blocks]
-    return [
-        Region(whole[block].buffer, offset, size, whole[block].host[offset : offset + size], whole[block].is_on_device)
-        for block, offset, size in places
-    ]
+    return [whole[block].part(offset, size) for block, offset, size in places]
 
 
 def _allocate_block(scope: Scope, size: int, placement: Placement) -> Region:
     device, vk = scope.device, scope.device.vk
     usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
     usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+    usage |= vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
     buffer = scope.create("Buffer", size=size, usage=usage)
     needs = vk.struct("MemoryRequirements")
     vk.vkGetBufferMemoryRequirements(device.handle, buffer, needs)
+    memory, flags = allocate_memory(scope, needs, placement)
+    device.check(vk.vkBindBufferMemory(device.handle, buffer, memory, 0), "bind memory")
 
+    host = np.empty(0, np.uint8)
+    if flags & _MAPPED == _MAPPED:
+        address = vk.ffi.new("void **")
+        device.check(vk.vkMapMemory(device.handle, memory, 0, size, 0, address), "map memory")
+        host = np.frombuffer(vk.ffi.buffer(address[0], size), np.uint8)
+    return Region(buffer, 0, size, host, bool(flags & _DEVICE_LOCAL) or is_unified(device))
+
+
+def allocate_memory(scope: Scope, needs: Any, placement: Placement) -> tuple[Any, int]:
+    """Memory that meets a VkMemoryRequirements, and its flags."""
+    device, vk = scope.device, scope.device.vk
     flags_of = [device.memory.memoryTypes[number].propertyFlags for number in range(device.memory.memoryTypeCount)]
     allowed = [number for number in range(len(flags_of)) if needs.memoryTypeBits >> number & 1]
     memory = vk.ffi.new("VkDeviceMemory *")
@@ -70,13 +89,5 @@ def _allocate_block(scope: Scope, size: int, placement: Placement) -> Region:
         )
         if result == vk.VK_SUCCESS:
             break
-    device.check(result, f"allocate {size:,} bytes")
-    scope.callback(vk.vkFreeMemory, device.handle, memory[0], vk.ffi.NULL)
-    device.check(vk.vkBindBufferMemory(device.handle, buffer, memory[0], 0), "bind memory")
-
-    host = np.empty(0, np.uint8)
-    if flags_of[number] & _MAPPED == _MAPPED:
-        address = vk.ffi.new("void **")
-        device.check(vk.vkMapMemory(device.handle, memory[0], 0, size, 0, address), "map memory")
-        host = np.frombuffer(vk.ffi.buffer(address[0], size), np.uint8)
-    return Region(buffer, 0, size, host, bool(flags_of[number] & _DEVICE_LOCAL))
+    device.check(result, f"allocate {needs.size:,} bytes")
+    return scope.adopt("Memory", memory[0]), flags_of[number]

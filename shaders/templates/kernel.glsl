@@ -1,8 +1,8 @@
 {# The frame of every kernel. A template reaches tensors only through the generated `hooks`. #}
 #version 450
 #extension GL_EXT_control_flow_attributes : require
-{% if "int64" in features %}
-#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+{% if samples_images %}
+#extension GL_EXT_samplerless_texture_functions : require
 {% endif %}
 {% if "storage8" in features %}
 #extension GL_EXT_shader_8bit_storage : require
@@ -24,12 +24,18 @@
 {% endif %}
 
 layout(local_size_x = {{ threads }}) in;
+// The runtime slices a grid that is too large or too slow for one dispatch.
+layout(push_constant) uniform Slice { int first_group; };
+
+{% include "math.glsl" %}
+
+{% if uses_longs %}
+{% include "long.glsl" %}
+{% endif %}
 
 {% for declaration in bindings %}
 {{ declaration }}
 {% endfor %}
-
-{% include "math.glsl" %}
 
 {% for name, value in constants.items() %}
 #define {{ name }} ({{ value }})
@@ -50,11 +56,6 @@ layout(local_size_x = {{ threads }}) in;
 {% block declarations %}{% endblock %}
 
 void main() {
-{% if grid_wraps %}
-  const int group = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);
-  if (group >= GROUPS) return;
-{% else %}
-  const int group = int(gl_WorkGroupID.x);
-{% endif %}
+  const int group = first_group + int(gl_WorkGroupID.x);
 {% block main %}{% endblock %}
 }

@@ -11,17 +11,8 @@ int floor_div(int a, int b) { return a < 0 ? -ceil_div(-a, b) : udiv(a, b); }
 
 bool is_less(int a, int b) { return a < b; }
 bool is_less(uint a, uint b) { return a < b; }
-{% if "int64" in features %}
-// Word by word, because Mesa 22.3 miscompiles `<` between a widened integer and a constant.
-bool is_less(int64_t a, int64_t b) {
-  const ivec2 x = unpackInt2x32(a), y = unpackInt2x32(b);
-  return x.y < y.y || (x.y == y.y && uint(x.x) < uint(y.x));
-}
-bool is_less(uint64_t a, uint64_t b) {
-  const uvec2 x = unpackUint2x32(a), y = unpackUint2x32(b);
-  return x.y < y.y || (x.y == y.y && x.x < y.x);
-}
-{% endif %}
+
+ivec3 texel_at(int number, int side) { return ivec3(umod(number, side), umod(udiv(number, side), side), udiv(number, side * side)); }
 
 bool sign_bit(float x) { return floatBitsToInt(x) < 0; }
 float with_sign(float magnitude, float of) { return sign_bit(of) ? -magnitude : magnitude; }
@@ -94,10 +85,10 @@ float exact_pow(float x, float y) {
   return is_odd ? with_sign(magnitude, x) : magnitude;
 }
 
-{% for type in ["int", "uint"] + (["int64_t", "uint64_t"] if "int64" in features else []) %}
+{% for type in ["int", "uint"] %}
 {{ type }} integer_pow({{ type }} base, {{ type }} exponent) {
-{% if type.startswith("int") %}
-  if (is_less(exponent, {{ type }}(0))) return abs(base) != 1 ? {{ type }}(0) : (exponent & 1) == 0 ? {{ type }}(1) : base;
+{% if type == "int" %}
+  if (exponent < 0) return abs(base) != 1 ? 0 : (exponent & 1) == 0 ? 1 : base;
 {% endif %}
   {{ type }} result = {{ type }}(1);
   for (; exponent != 0; exponent >>= 1, base *= base) {

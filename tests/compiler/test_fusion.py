@@ -63,7 +63,7 @@ def test_activations_reuse_memory():
 
 def test_wide_graphs_fit_eight_bindings():
     traced = Traced(lambda *xs: (torch.cat(xs), sum(xs)), *(torch.randn(3) for _ in range(40)))
-    assert max(shader.bindings for shader in traced.plan(minimum_target()).shaders) <= 8
+    assert max(len(shader.bindings) for shader in traced.plan(minimum_target()).shaders) <= 8
     traced.check(target=minimum_target())
 
 

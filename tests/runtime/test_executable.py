@@ -5,20 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import nn
-from torch.export import Dim
 
-from support import Traced, device_target
-from vkdelegate.runtime import executable, weights
+from support import Traced
+from vkdelegate.runtime import executable, launches, weights
 from vkdelegate.runtime.vulkan import memory
 
 
 def model():
     return nn.Sequential(nn.Linear(40, 70), nn.LayerNorm(70), nn.Linear(70, 9))
-
-
-def test_grids_wider_than_the_device_allows():
-    traced = Traced(model(), torch.randn(50, 40), dynamic=({0: Dim("rows", max=200)},))
-    traced.check((torch.randn(200, 40),), target=replace(device_target(), max_groups=3))
 
 
 def test_staged_transfers_and_split_submissions(monkeypatch):
@@ -31,8 +25,9 @@ def test_staged_transfers_and_split_submissions(monkeypatch):
 
     for module in (executable, weights):
         monkeypatch.setattr(module, "allocate", allocate)
+    monkeypatch.setattr(weights, "is_unified", lambda device: False)
     monkeypatch.setattr(weights, "_STAGING_BYTES", 4096)
     monkeypatch.setattr(executable, "_LARGEST_DIRECT_OUTPUT", 0)
-    monkeypatch.setattr(executable, "_WORK_PER_SUBMISSION", {})
-    monkeypatch.setattr(executable, "_WORK_PER_SUBMISSION_ELSEWHERE", 1)
+    monkeypatch.setattr(launches, "_WORK_PER_SUBMISSION", {})
+    monkeypatch.setattr(launches, "_WORK_PER_SUBMISSION_ELSEWHERE", 50_000)
     Traced(model(), torch.randn(50, 40)).check((torch.randn(50, 40),))

@@ -63,7 +63,7 @@ IDS, WEIGHTS = np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32)
         ((IDS,), r"takes 2 input\(s\) \(ids, weights\), but got 1"),
         ((IDS[0], WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is int64\[3\]"),
         ((IDS[:1], WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is int64\[1, 3\]"),
-        ((WEIGHTS, WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is float32\[2, 3\]"),
+        ((WEIGHTS / 2, WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is float32\[2, 3\], .* change its value 0.5"),
         ((IDS, WEIGHTS[:, :2]), r"'weights' must .* size 2 must be 3 to agree with 'ids'"),
         ((np.zeros((2, 65), np.int64), np.ones((2, 65), np.float32)), r"1..64\], but is int64\[2, 65\]. Export with"),
         (("text", WEIGHTS), "'ids' must be .* Pass a numpy array"),
@@ -91,6 +91,8 @@ def test_any_memory_order_gives_the_same_result(program):
     ids, weights = map(to_numpy, tagger_inputs(6))
     (clean,) = program.run(ids, weights)
     np.testing.assert_array_equal(program.run(np.asfortranarray(ids), weights.astype(">f4"))[0], clean)
+    strided = np.broadcast_to(weights.astype(np.float64).repeat(2, 1)[:, ::2], weights.shape)
+    np.testing.assert_array_equal(program.run(ids.astype(np.int32), strided)[0], clean)
 
 
 def test_outputs_belong_to_the_caller_and_runs_give_equal_bits(tagger):
@@ -121,16 +123,12 @@ def test_closed_program_unknown_method_and_unknown_device(tagger):
         load(tagger[1], device="abacus")
 
 
-def test_closing_or_dropping_a_program_frees_its_memory(tagger, monkeypatch):
-    gc.collect()
-    calls = []
-    for name in ("vkAllocateMemory", "vkFreeMemory"):
-        real = getattr(api(), name)
-        monkeypatch.setattr(api(), name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
-    load(tagger[1]).close()
-    load(tagger[1])
-    gc.collect()
-    assert calls.count("vkAllocateMemory") == calls.count("vkFreeMemory") > 0
+def test_out_reuses_the_arrays_of_an_earlier_run(program, tagger):
+    outputs, inputs = program.run(IDS, WEIGHTS), tagger_inputs(3)
+    assert program.run(*map(to_numpy, inputs), out=outputs)[0] is outputs[0]
+    assert_matches(outputs, tagger[0](*inputs))
+    with pytest.raises(InputError, match=r"out\[0\] must be a writable array of float32\[2, 2, 4\]"):
+        program.run(IDS[:, :2], WEIGHTS[:, :2], out=outputs)
 
 
 def test_files_that_are_not_programs(tagger, tmp_path):

@@ -73,7 +73,7 @@ def test_methods_share_weights_and_state():
 
     layer, x = nn.Linear(256, 256), torch.randn(2, 256)
     methods = {name: torch.export.export(Counter(layer, name == "step"), (x,)) for name in ("step", "peek")}
-    data = to_edge_transform_and_lower(methods, partitioner=[VulkanPartitioner()]).to_executorch().buffer
+    data = to_edge_transform_and_lower(methods, partitioner=[VulkanPartitioner(targets=None)]).to_executorch().buffer
     assert len(data) < 1.1 * layer.weight.nbytes
     with load(data) as program:
         for count in (1, 2):
@@ -93,7 +93,7 @@ def test_a_method_that_only_overwrites_state():
 
     x = torch.randn(3)
     methods = {name: torch.export.export(Cell(name == "set"), (x,)) for name in ("set", "add")}
-    data = to_edge_transform_and_lower(methods, partitioner=[VulkanPartitioner()]).to_executorch().buffer
+    data = to_edge_transform_and_lower(methods, partitioner=[VulkanPartitioner(targets=None)]).to_executorch().buffer
     assert not any(method.foreign for method in ProgramFile(data).methods.values())
     with load(data) as program:
         assert_matches(program.run(x.numpy(), method="set"), x)

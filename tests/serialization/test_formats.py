@@ -13,6 +13,8 @@ from vkdelegate.serialization.graph import GRAPH_VERSION, Graph, Node, Value, de
 from vkdelegate.serialization.symbolic import Symbol
 from vkdelegate.serialization.tables import schema
 
+PLAN = {"needs": {"max_bindings": 3}, "buffers": [{"size": 1 << 40}]}
+
 
 def small_graph():
     size = Symbol("s0", 1, 9)
@@ -27,14 +29,14 @@ def test_a_graph_survives_a_file():
 
 def test_flatc_reads_our_bytes_with_our_schemas(tmp_path):
     (tmp_path / "graph.bin").write_bytes(encode_graph(small_graph()))
-    (tmp_path / "plan.bin").write_bytes(schema("plan").encode({"version": 1, "buffers": [{"size": 1 << 40}]}))
+    (tmp_path / "plan.bin").write_bytes(schema("plan").encode({"version": 1, "plans": [PLAN]}))
     flatc = next(Path(sys.prefix).glob("lib/*/site-packages/executorch/data/bin/flatc"))
     for name in ("graph", "plan"):
         definition = ROOT / f"serialization/schemas/{name}.fbs"
         subprocess.run([flatc, "--json", "--strict-json", definition, "--", f"{name}.bin"], cwd=tmp_path, check=True)
     graph = json.loads((tmp_path / "graph.json").read_text().replace("-inf", "-Infinity"))
     assert graph["version"] == GRAPH_VERSION and graph["nodes"][0]["arguments"][1]["real"] == -math.inf
-    assert json.loads((tmp_path / "plan.json").read_text())["buffers"] == [{"size": 1 << 40}]
+    assert json.loads((tmp_path / "plan.json").read_text())["plans"] == [PLAN]
 
 
 def test_a_newer_version_is_refused():

@@ -1,19 +1,52 @@
 import shutil
 
 import pytest
-import torch
 
-from support import Traced
+from kernel_cases import CASES, case
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.target import Target
-from vkdelegate.shaders.toolchain import find_toolchain
+from vkdelegate.shaders.discovery import find_toolchain, warn_of_loss
+
+TARGET = Target(("storage16", "special_floats", "integer_dot"))
+
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
 
 
 @pytest.mark.parametrize("compiler", ["glslc", "glslangValidator"])
 def test_either_compiler_alone_is_enough(compiler, tmp_path, monkeypatch):
-    traced = Traced(lambda x: (x @ x).softmax(0), torch.randn(5, 5))
     (tmp_path / compiler).symlink_to(shutil.which(compiler))
     monkeypatch.setenv("PATH", str(tmp_path))
-    traced.check()
+    for template in CASES:
+        assert case(template).plan().shaders
+    case("norm").check()
     with pytest.raises(ToolchainError, match=r"2 void main\(\) \{ oops; \}"):
         find_toolchain(Target()).compile(["#version 450\nvoid main() { oops; }"])
+
+
+def test_the_most_capable_compiler_is_used_wherever_it_is(tmp_path, monkeypatch, caplog):
+    glslc, grep = shutil.which("glslc"), shutil.which("grep")
+    refusal = f"if {grep} -q spirv_intrinsics *.comp; then echo 'extension not supported'; exit 1; fi"
+    old = script(tmp_path / "ndk/shader-tools/linux-x86_64/glslc", f'{refusal}; exec {glslc} "$@"')
+    new = script(tmp_path / "sdk/bin/glslc", f'exec {glslc} "$@"')
+    script(tmp_path / "bin/glslc", "exit 127")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    with pytest.raises(ToolchainError, match="bin/glslc does not work"):
+        find_toolchain(TARGET)
+
+    monkeypatch.setenv("ANDROID_NDK", str(tmp_path / "ndk"))
+    toolchain = find_toolchain(TARGET)
+    assert toolchain.path == old and toolchain.restrict(TARGET).features == ("storage16",)
+    for _ in range(2):
+        warn_of_loss(toolchain, TARGET)
+    (line,) = caplog.messages
+    assert "integer dot products" in line and "Install a newer" in line
+
+    monkeypatch.setenv("VULKAN_SDK", str(tmp_path / "sdk"))
+    assert find_toolchain(TARGET).path == new and find_toolchain(TARGET, old).path == old
+    with pytest.raises(ToolchainError, match="'nowhere' is not a working shader compiler"):
+        find_toolchain(TARGET, "nowhere")

@@ -1,7 +1,5 @@
 import json
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,7 +48,7 @@ ERRORS = [
     (["run", "model.pte", "a.npy"], {}, "takes 2 input(s) (features, offset), but got 1"),
     (["run", "model.pte", "b.npy", "a.npy"], {}, "input 'features' must be float32[3, 6], but is float32[4]"),
     (["run", "model.pte", "misnamed.npz"], {}, "Name its arrays: features, offset"),
-    (["run", "model.pte", "pickled.npy", "b.npy"], {}, "not a .npy or .npz file of numbers"),
+    (["run", "model.pte", "pickled.npy", "b.npy"], {}, "not a .npy, .npz or .safetensors file of numbers"),
     (["run", "model.pte", "missing.npy"], {}, "cannot read missing.npy"),
     (["run", "model.pt2", "named.npz"], {}, "not an ExecuTorch program"),
     (
@@ -58,7 +56,6 @@ ERRORS = [
         {"VK_DRIVER_FILES": "/none", "VK_ICD_FILENAMES": "/none"},
         "mesa-vulkan-drivers",
     ),
-    (["run", "model.pte", "named.npz"], {"PATH": str(Path(sys.executable).parent)}, "apt install glslang-tools"),
     (["run", "model.pte", "named.npz"], {"PYTHONPATH": "without_loader"}, "apt install libvulkan1"),
 ]
 

@@ -1,0 +1,68 @@
+"""The choices of an export, and their form as ExecuTorch's compile specs."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import get_args
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.graph import Precision, StorageKind
+from vkdelegate.serialization.profiles import find_target
+from vkdelegate.serialization.target import Target
+from vkdelegate.shaders.discovery import Compiler, installed_compilers
+
+TargetNames = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
+
+BASELINE = "minimum"
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: Precision = "fp32"
+    storage: StorageKind = "buffer"
+    targets: dict[str, Target] = field(default_factory=dict)  # beside the baseline
+    stores_plans: bool = True
+    compiler: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in (("precision", Precision), ("storage", StorageKind)):
+            if getattr(self, name) not in get_args(kind):
+                allowed = " or ".join(map(repr, get_args(kind)))
+                raise InputError(f"{name} must be {allowed}, but is {getattr(self, name)!r}")
+
+    def as_specs(self) -> list[CompileSpec]:
+        return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]
+
+    @staticmethod
+    def from_specs(specs: Sequence[CompileSpec]) -> "Settings":
+        given = {spec.key: json.loads(bytes(spec.value)) for spec in specs}
+        targets = {
+            name: Target(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+            for name, fields in given.pop("targets", {}).items()
+        }
+        return Settings(**given, targets=targets)
+
+
+def make_settings(
+    precision: Precision, storage: StorageKind, targets: TargetNames | None, compiler: Compiler
+) -> Settings:
+    """From the arguments that `export` and the partitioner share."""
+    if compiler:
+        installed_compilers(compiler)
+    named = _named_targets(targets or ())
+    return Settings(precision, storage, named, targets is not None, os.fspath(compiler) if compiler else None)
+
+
+def _named_targets(names: TargetNames) -> dict[str, Target]:
+    """A file goes by its stem."""
+    targets: dict[str, Target] = {}
+    for name in [names] if isinstance(names, str | os.PathLike) else names:
+        label, target = Path(name).stem, find_target(name)
+        while targets.get(label, target) != target:
+            label += "'"
+        targets[label] = target
+    return targets

@@ -1,0 +1,95 @@
+"""Named targets, and the target files that `vkdelegate doctor --json` writes."""
+
+import json
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from vkdelegate.serialization.errors import FormatError, InputError
+from vkdelegate.serialization.target import FEATURES, LIMITS, Target
+
+TARGET_VERSION = 1
+_MAX_FILE_BYTES = 1 << 20
+_NARROW_STORAGE = ("storage8", "storage16")
+
+# Each holds what its whole family is reported to have. An unknown limit, or one that varies, is set low.
+PROFILES = {
+    "minimum": Target(),
+    "raspberry-pi-5": Target(
+        features=(*_NARROW_STORAGE, "subgroups"),
+        max_invocations=256,
+        max_buffer_range=1 << 30,
+        subgroup_size=16,
+        compute_units=1,
+        register_tile_threads=64,
+    ),
+    "mali-valhall": Target(
+        features=(*_NARROW_STORAGE, "float16", "subgroups"),
+        max_invocations=256,
+        max_shared_bytes=32 << 10,
+        max_buffer_range=256 << 20,
+        max_bindings=24,
+        subgroup_size=16,
+        register_tile_threads=16,
+    ),
+    "adreno": Target(features=("float16",), max_invocations=256, compute_units=2, register_tile_threads=64),
+    "moltenvk": Target(
+        features=(*_NARROW_STORAGE, "float16"),
+        max_invocations=512,
+        max_shared_bytes=32 << 10,
+        max_buffer_range=256 << 20,
+        max_bindings=24,
+        compute_units=8,
+    ),
+}
+
+
+def target_as_json(target: Target) -> dict[str, Any]:
+    return {"version": TARGET_VERSION, **asdict(target)}
+
+
+def find_target(name: str | os.PathLike[str]) -> Target:
+    """A profile by its name, or the `target` of a JSON file."""
+    if name in PROFILES:
+        return PROFILES[str(name)]
+    try:
+        with Path(name).open("rb") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"'{name}' is neither a profile ({', '.join(PROFILES)}) nor a readable target file: {error.strerror}"
+        ) from error
+    try:
+        if len(text) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {_MAX_FILE_BYTES:,} bytes")
+        return _target_from_json(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(
+            f"{name} is not a usable target file: {error}. Write one on the device with `vkdelegate doctor --json`"
+        ) from error
+
+
+def _target_from_json(report: Any) -> Target:
+    if not isinstance(report, dict) or not isinstance(report.get("target"), dict):
+        raise ValueError("it has no 'target', as when the machine that wrote it had no Vulkan device")
+    fields, defaults = dict(report["target"]), vars(Target())
+    if (version := fields.pop("version", TARGET_VERSION)) != TARGET_VERSION:
+        raise ValueError(f"its version is {version!r}, and this vkdelegate reads {TARGET_VERSION}; upgrade vkdelegate")
+    for key, value in fields.items():
+        if key not in defaults:
+            raise ValueError(f"'{key}' is not one of {', '.join(defaults)}")
+        fields[key] = value = tuple(value) if isinstance(value, list) else value
+        if type(value) is not type(defaults[key]):
+            raise ValueError(f"'{key}' must be like {json.dumps(defaults[key])}")
+    target = Target(**fields)
+    if unknown := [name for name in target.features if str(name) not in FEATURES]:
+        raise ValueError(f"the feature {unknown[0]!r} is not one of {', '.join(FEATURES)}")
+    if low := [name for name in (*LIMITS, "subgroup_size", "compute_units") if getattr(target, name) < 1]:
+        raise ValueError(f"'{low[0]}' must be at least 1")
+    if target.subgroup_size.bit_count() != 1:
+        raise ValueError("'subgroup_size' must be a power of two")
+    has_shape = len(target.matrix_shape) == 3 and all(size in (8, 16) for size in target.matrix_shape)
+    if "cooperative_matrix" in target.features and not has_shape:
+        raise ValueError("'matrix_shape' must be three sizes, each 8 or 16")
+    return replace(target.without(), max_buffer_range=min(target.max_buffer_range, (1 << 31) - 1))

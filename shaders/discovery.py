@@ -1,0 +1,72 @@
+"""Finds the installed shader compilers, and picks the most capable."""
+
+import logging
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+from vkdelegate.serialization.errors import ToolchainError
+from vkdelegate.serialization.target import FEATURES, Target
+from vkdelegate.shaders.toolchain import Toolchain
+
+Compiler = str | os.PathLike[str] | None
+
+INSTALL_COMPILER = (
+    "Install glslc or glslangValidator (Debian and Ubuntu: `sudo apt install glslang-tools`; elsewhere: the Vulkan SDK)"
+)
+UPGRADE_COMPILER = (
+    "Install a newer glslang or glslc, from the Vulkan SDK or with `conda install -c conda-forge glslang`"
+)
+
+_log = logging.getLogger("vkdelegate")
+_NAMES = ("glslc", "glslangValidator", "glslang")
+_NDK_VARIABLES = ("ANDROID_NDK", "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT")
+
+
+class NoCompilerError(ToolchainError):
+    pass
+
+
+def installed_compilers(named: Compiler = None) -> list[Toolchain]:
+    """The one that is named, or else all that are on PATH, in the Vulkan SDK and in the Android NDK."""
+    if named := named or os.environ.get("VKDELEGATE_COMPILER"):
+        path = shutil.which(named)
+        if not path or not Toolchain(os.path.abspath(path)).works:
+            raise ToolchainError(f"'{named}' is not a working shader compiler. Name a glslc or a glslangValidator")
+        return [Toolchain(os.path.abspath(path))]
+    folders: list[str | Path] = [folder for folder in os.get_exec_path() if folder]
+    if sdk := os.environ.get("VULKAN_SDK"):
+        folders.append(Path(sdk, "bin"))
+    for ndk in filter(None, map(os.environ.get, _NDK_VARIABLES)):
+        folders += sorted(Path(ndk).glob("shader-tools/*"))
+    found: dict[str, Toolchain] = {}
+    for name in _NAMES:
+        for path in filter(None, (shutil.which(name, path=folder) for folder in folders)):
+            found.setdefault(os.path.realpath(path), Toolchain(os.path.abspath(path)))
+    return list(found.values())
+
+
+def find_toolchain(target: Target, named: Compiler = None) -> Toolchain:
+    """The compiler that serves the most of `target`'s features."""
+    found, best = installed_compilers(named), None
+    for toolchain in (toolchain for toolchain in found if toolchain.works):
+        if not toolchain.lost_features(target):
+            return toolchain
+        if best is None or len(toolchain.lost_features(target)) < len(best.lost_features(target)):
+            best = toolchain
+    if best is None:
+        problem = f"{found[0].path} does not work" if found else "no shader compiler was found"
+        raise NoCompilerError(f"{problem}. {INSTALL_COMPILER}")
+    return best
+
+
+def describe_loss(toolchain: Toolchain, target: Target) -> str | None:
+    lost = " or ".join(FEATURES[name] for name in toolchain.lost_features(target))
+    return f"{toolchain.path} is too old to use the device's {lost}. {UPGRADE_COMPILER}" if lost else None
+
+
+@cache
+def warn_of_loss(toolchain: Toolchain, target: Target) -> None:
+    if loss := describe_loss(toolchain, target):
+        _log.warning("%s", loss)

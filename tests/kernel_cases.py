@@ -1,0 +1,35 @@
+"""For each template, a model that uses it at sizes that leave ragged edges."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support import Traced
+
+
+def _attention(precision):
+    mask = torch.rand(1, 1, 67, 75) > 0.3
+    mask[0, 0, 5] = False
+    inputs = torch.randn(1, 2, 67, 16), torch.randn(1, 2, 75, 16), torch.randn(1, 2, 75, 20), mask
+    return Traced(F.scaled_dot_product_attention, *inputs, precision=precision)
+
+
+CASES = {
+    "pointwise": lambda: Traced(lambda a, b: (a * b).relu(), torch.randn(5, 3, 67), torch.randn(3, 1)),
+    "reduce": lambda: Traced(lambda x: x.sum(1), torch.randn(3, 136, 12)),
+    "norm": lambda: Traced(lambda x: F.layer_norm(x, [200]), torch.randn(35, 200) + 3),
+    "scan": lambda: Traced(lambda x: x.cumsum(1), torch.randint(-9, 9, (11, 301))),
+    "depthwise": lambda: Traced(nn.Conv2d(24, 24, (3, 5), (2, 1), 2, groups=24), torch.randn(2, 24, 9, 11)),
+    "matmul_shared": lambda: Traced(nn.Linear(300, 133), torch.randn(131, 300)),
+    "matmul_cooperative": lambda: Traced(nn.Linear(600, 136), torch.randn(131, 600), precision="fp16"),
+    "attention_shared": lambda: _attention("fp32"),
+    "attention_cooperative": lambda: _attention("fp16"),
+}
+
+
+@cache
+def case(template):
+    torch.manual_seed(0)
+    return CASES[template]()

@@ -1,0 +1,72 @@
+"""Arguments and steps that several commands share."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vkdelegate.runtime.options import Options
+from vkdelegate.runtime.program import Program
+from vkdelegate.serialization.errors import ExportError
+from vkdelegate.serialization.graph import StorageKind
+from vkdelegate.serialization.profiles import PROFILES
+from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.tools import console
+
+
+class PrecisionChoice(str, Enum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+
+
+class StorageChoice(str, Enum):
+    BUFFER = "buffer"
+    TEXTURE = "texture"
+
+
+TARGET_NAMES = f"a profile ({', '.join(PROFILES)}) or a file from `doctor --json`"
+
+Model = Annotated[Path, typer.Argument(help="A .pte file.")]
+Inputs = Annotated[list[str] | None, typer.Argument(help=".npy, .npz or .safetensors files, in order or as NAME=FILE.")]
+Device = Annotated[str | None, typer.Option(help="A device's number, or part of its name.")]
+Profile = Annotated[str | None, typer.Option(help=f"Restrict the device to {TARGET_NAMES}.")]
+Compiler = Annotated[str | None, typer.Option(help="The glslc or glslangValidator to use.")]
+Storage = Annotated[StorageChoice | None, typer.Option(help="Where activations are kept.")]
+Precision = Annotated[PrecisionChoice, typer.Option(help="fp16 stores in half.")]
+KeepFp32 = Annotated[
+    list[str] | None, typer.Option("--keep-fp32", help="A module's path or class to keep in single under fp16.")
+]
+Timeout = Annotated[float, typer.Option(help="Seconds until a run fails.")]
+MethodName = Annotated[str, typer.Option("--method", help="The method to run.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Do less, in less time.")]
+
+
+def storage_kind(choice: StorageChoice | None) -> StorageKind | None:
+    return None if choice is None else choice.value
+
+
+def load_with_progress(file: ProgramFile, options: Options) -> Program:
+    with console.progress() as progress:
+        return Program(file, replace(options, progress=progress))
+
+
+@contextmanager
+def needing_torch(activity: str) -> Iterator[None]:
+    """Around imports of torch and its libraries, which warn of things that a command's user cannot change."""
+    warnings.simplefilter("ignore")
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        extra = "hf" if error.name == "transformers" else "export"
+        raise ExportError(
+            f"{activity} needs {error.name}. Install vkdelegate with its [{extra}] extra: `pip install '.[{extra}]'`"
+        ) from error

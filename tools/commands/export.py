@@ -1,0 +1,57 @@
+"""`export` and `inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.tools import console
+from vkdelegate.tools.commands import common
+from vkdelegate.tools.summary import MethodSummary
+
+
+def export(
+    source: Annotated[str, typer.Argument(help="A torch.export .pt2 file, or a Hugging Face model's name or folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
+    precision: common.Precision = common.PrecisionChoice.FP32,
+    batch: Annotated[int | None, typer.Option(min=1, help="The largest batch; 1 by default.")] = None,
+    length: Annotated[
+        int | None, typer.Option(min=1, help="The most tokens, an image's side or a sound's length.")
+    ] = None,
+    target: Annotated[list[str] | None, typer.Option(help=f"Also store a plan for {common.TARGET_NAMES}.")] = None,
+    storage: common.Storage = None,
+    compiler: common.Compiler = None,
+    as_json: common.Json = False,
+) -> None:
+    """Export a model to a .pte file."""
+    with common.needing_torch("exporting"), console.progress() as progress:
+        progress("Importing PyTorch", 0, 0)
+        from vkdelegate.partitioner import VulkanPartitioner
+        from vkdelegate.tools.exporting import export_source
+
+        partitioner = VulkanPartitioner(
+            precision=precision.value,
+            targets=target or (),
+            storage=common.storage_kind(storage) or "buffer",
+            compiler=compiler,
+        )
+        export_source(source, output, partitioner, batch, length, progress)
+    _report_file(ProgramFile(output), as_json, is_brief=True)
+
+
+def inspect(model: common.Model, as_json: common.Json = False) -> None:
+    """Show a model's inputs, outputs, operators and stored plans. This needs no GPU."""
+    _report_file(ProgramFile(model), as_json, is_brief=False)
+
+
+def _report_file(file: ProgramFile, as_json: bool, is_brief: bool) -> None:
+    methods = [MethodSummary(file, name) for name in file.methods]
+    weight_bytes = sum(map(len, file.named_data.values()))
+    if as_json:
+        sizes = {"file": file.name, "file_bytes": len(file.data), "weight_bytes": weight_bytes}
+        console.print_json({**sizes, "methods": [method.as_json() for method in methods]})
+        return
+    console.say(f"{file.name}: {len(file.data) / 1e6:.1f} MB, of which {weight_bytes / 1e6:.1f} MB are weights")
+    for method in methods:
+        console.say(*method.lines(lists_operators=not is_brief))
