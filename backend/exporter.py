@@ -1,7 +1,7 @@
 """From a model to a .pte in one call."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.partitioning import BasePartitioner
+from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.serialization.errors import ExportError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write
@@ -31,6 +32,8 @@ def export(
     *,
     precision: Precision = "fp32",
     dynamic_shapes: Any = None,
+    quantize: Recipe | None = None,
+    fp32_modules: Iterable[type | str] = (),
     targets: TargetNames | None = (),
     storage: StorageKind = "buffer",
     compiler: Compiler = None,
@@ -38,11 +41,16 @@ def export(
     """Trace `model` on `example_args`, and write it to `path`.
 
     `dynamic_shapes` is that of `torch.export.export`; each dynamic dimension needs an upper bound.
+    `quantize` is "int8", "int4" or "8da4w", for the linear and embedding layers. `model` itself is not changed.
     The other arguments are those of `VulkanPartitioner`.
     """
-    partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler))
+    partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler, fp32_modules))
     check_destination(Path(path))
-    write_program(capture(model, example_args, None, dynamic_shapes), Path(path), partitioner)
+    check_recipe(quantize)
+    exported = capture(model, example_args, None, dynamic_shapes)
+    if quantize:
+        quantize_program(exported, quantize)
+    write_program(exported, Path(path), partitioner)
 
 
 def check_destination(path: Path) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.editing import Inserter
 from vkdelegate.backend.translator import aten_overload
 
 _aten = torch.ops.aten
@@ -58,20 +59,12 @@ def _can_convert(node: object) -> bool:
     return node.target in _ARITHMETIC and all(map(_can_convert, node.args))
 
 
-class _Rewriter:
-    """Adds nodes before `user`."""
-
+class _Rewriter(Inserter):
     def __init__(self, user: fx.Node) -> None:
-        self._user, self._result = user, user.meta["val"]
-        examples = [self._result, *(node.meta["val"] for node in user.all_input_nodes)]
+        super().__init__(user)
+        examples = [self.result, *(node.meta["val"] for node in user.all_input_nodes)]
         is_double = any(getattr(example, "dtype", None) == torch.float64 for example in examples)
         self._float = torch.float64 if is_double else torch.float32
-
-    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with self._user.graph.inserting_before(self._user), self._result.fake_mode:
-            node = self._user.graph.call_function(op, args, kwargs)
-            node.meta = {**self._user.meta, "val": op(*fx.node.map_arg(args, lambda n: n.meta["val"]), **kwargs)}
-        return node
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if node.meta["val"].dtype == dtype else self.call(_aten._to_copy.default, node, dtype=dtype)
@@ -89,14 +82,14 @@ class _Rewriter:
         return self.call(_ARITHMETIC[number.target], *operands)
 
     def replacement(self, packet: Any) -> fx.Node:
-        user = self._user
+        user = self.user
         if packet in _FILLS:
-            value = self.cast(self.tensor(user.args[_FILLS[packet]]), self._result.dtype)
+            value = self.cast(self.tensor(user.args[_FILLS[packet]]), self.result.dtype)
             zeros = [0 if number == _FILLS[packet] else argument for number, argument in enumerate(user.args)]
-            blank = self.call(user.target, *zeros, **{**user.kwargs, "dtype": self._result.dtype})
+            blank = self.call(user.target, *zeros, **{**user.kwargs, "dtype": self.result.dtype})
             return self.call(_aten.copy.default, blank, value)
         operands = [self.tensor(argument) for argument in user.args]
-        return self.cast(self.call(_TENSOR_FORMS[packet], *operands), self._result.dtype)
+        return self.cast(self.call(_TENSOR_FORMS[packet], *operands), self.result.dtype)
 
 
 def numbers_to_tensors(program: ExportedProgram) -> ExportedProgram:

@@ -12,6 +12,8 @@ from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.custom import CUSTOM_OPERATORS
+from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.preprocess import VkDelegate
@@ -32,6 +34,10 @@ KEPT_WHOLE = (
 )
 
 
+def kept_whole() -> list[torch._ops.OpOverload]:
+    return [*KEPT_WHOLE, *CUSTOM_OPERATORS]
+
+
 @dataclass(frozen=True)
 class CpuNode:
     """A node that was not delegated."""
@@ -48,6 +54,7 @@ class BasePartitioner(Partitioner):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._delegation = DelegationSpec(VkDelegate.__name__, settings.as_specs())
+        self._fp32_modules = settings.fp32_modules
         self._cpu_nodes: list[CpuNode] = []
 
     @property
@@ -61,8 +68,8 @@ class BasePartitioner(Partitioner):
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[torch._ops.OpOverload], Callable[[fx.Node], bool] | None]:
-        candidates = [node for node in ep.graph.nodes if aten_overload(node) in KEPT_WHOLE]
-        kept = [op for op in KEPT_WHOLE if any(aten_overload(node) == op for node in candidates)]
+        candidates = [node for node in ep.graph.nodes if aten_overload(node) in kept_whole()]
+        kept = [op for op in kept_whole() if any(aten_overload(node) == op for node in candidates)]
         # A filter costs ExecuTorch another trace of the model, so it is given only when it would refuse a node.
         return kept, (lambda node: not self.refusal(node)) if any(map(self.refusal, candidates)) else None
 
@@ -75,6 +82,8 @@ class BasePartitioner(Partitioner):
         tag_constant_data(exported_program)
         tag_state(exported_program, tags)
         self._report(refusals)
+        for name in sorted(set(self._fp32_modules).difference(*map(modules_of, calls)) if self._fp32_modules else ()):
+            _log.warning("No module of the program is named '%s', so fp32_modules keeps nothing for it", name)
         return PartitionResult(exported_program, dict.fromkeys(tags.values(), self._delegation))
 
     def refusal(self, node: fx.Node) -> str | None:

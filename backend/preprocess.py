@@ -9,6 +9,7 @@ import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -17,7 +18,7 @@ from vkdelegate.backend.stored_plans import compile_stored_plans
 from vkdelegate.backend.translator import Translator, is_size
 from vkdelegate.backend.weights import store_weight
 from vkdelegate.serialization.errors import ExportError
-from vkdelegate.serialization.graph import MAX_NODES, Graph, Node, Precision, Value
+from vkdelegate.serialization.graph import MAX_NODES, Graph, Node, Value
 from vkdelegate.serialization.payload import encode_payload
 
 
@@ -43,15 +44,27 @@ class VkDelegate(BackendDetails):
 
 def _preprocess(program: ExportedProgram, specs: list[CompileSpec], mutated: Collection[str]) -> PreprocessResult:
     settings, store = Settings.from_specs(specs), NamedDataStore()
-    graph = replace(build_graph(program, settings.precision, store, mutated), storage=settings.storage)
+    graph = build_graph(program, settings, store, mutated)
     if len(graph.nodes) > MAX_NODES:
         raise ExportError(f"a partition has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}")
     payload = encode_payload(graph, compile_stored_plans(graph, settings))
     return PreprocessResult(payload, data_store_output=store.get_named_data_store_output())
 
 
+def _sole_number(tensor: torch.Tensor) -> bool | int | float | None:
+    """As a literal, a number that the edge dialect made a tensor, or the zero point of all blocks, costs no binding."""
+    if tensor.numel() == 1 and not (tensor.dtype == torch.uint64 and tensor.item() >= 1 << 63):
+        return tensor.item()
+    is_integer = tensor.dtype in (torch.uint8, torch.int8, torch.int32, torch.int64)
+    return int(tensor.max()) if is_integer and tensor.numel() and tensor.min() == tensor.max() else None
+
+
 def build_graph(
-    program: ExportedProgram, precision: Precision, store: NamedDataStore, mutated_elsewhere: Collection[str] = ()
+    program: ExportedProgram,
+    settings: Settings,
+    store: NamedDataStore,
+    mutated_elsewhere: Collection[str] = (),
+    elsewhere: Collection[fx.Node] = (),
 ) -> Graph:
     mutated = {*program.graph_signature.buffers_to_mutate.values(), *mutated_elsewhere}
     states: dict[str | None, Value] = {}
@@ -62,7 +75,10 @@ def build_graph(
     weights: list[Value] = []
     nodes: list[Node] = []
     for node in program.graph.nodes:
-        if node.op == "placeholder":
+        if node in elsewhere:
+            if any(user not in elsewhere and user.op != "output" for user in node.users):
+                inputs.append(translator.value(node))
+        elif node.op == "placeholder":
             value, spec = translator.value(node), specs[node.name]
             if spec.kind == InputKind.USER_INPUT:
                 inputs.append(value)
@@ -72,29 +88,32 @@ def build_graph(
                 state = replace(value, name=str(spec.target), data=store_weight(store, tensor, "fp32"))
                 translator.values[node] = states[spec.target] = state
                 weights.append(state)
-            elif tensor.numel() == 1 and not (tensor.dtype == torch.uint64 and tensor.item() >= 1 << 63):
-                # The edge dialect turns numbers into tensors. As literals they cost no binding and simplify.
-                nodes.append(Node("aten.full.default", {"size": value.shape, "fill_value": tensor.item()}, (value,)))
+            elif (number := _sole_number(tensor)) is not None:
+                nodes.append(Node("aten.full.default", {"size": value.shape, "fill_value": number}, (value,)))
             else:
+                precision = "fp32" if any(map(settings.keeps_single, node.users)) else settings.precision
                 translator.values[node] = replace(value, data=store_weight(store, tensor, precision))
                 weights.append(translator.values[node])
         elif node.op == "call_function" and node.target is not operator.getitem and not is_size(node):
-            nodes.append(translator.node(node))
+            nodes.append(replace(translator.node(node), is_single=settings.keeps_single(node)))
 
     outputs: list[Value] = []
     updates = {state: state for state in states.values()}
     for result, output in zip(program.graph.output_node().args[0], program.graph_signature.output_specs):
+        if not isinstance(result, fx.Node) or result in elsewhere:
+            continue
         if output.kind == OutputKind.BUFFER_MUTATION:
             updates[states[output.target]] = translator.value(result)
         else:
             outputs.append(translator.value(result))
     values = dict.fromkeys((*inputs, *weights, *(result for node in nodes for result in node.results), *outputs))
     return Graph(
-        precision,
+        settings.precision,
         translator.sizes.symbols,
         tuple(values),
         tuple(nodes),
         tuple(inputs),
         tuple(outputs),
         tuple(updates.items()),
+        settings.storage,
     )

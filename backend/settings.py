@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import get_args
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch import fx
 
+from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.graph import Precision, StorageKind
-from vkdelegate.serialization.profiles import find_target
+from vkdelegate.serialization.profiles import find_target, target_from_json
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import Compiler, installed_compilers
 
@@ -27,6 +29,7 @@ class Settings:
     targets: dict[str, Target] = field(default_factory=dict)  # beside the baseline
     stores_plans: bool = True
     compiler: str | None = None
+    fp32_modules: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name, kind in (("precision", Precision), ("storage", StorageKind)):
@@ -34,27 +37,38 @@ class Settings:
                 allowed = " or ".join(map(repr, get_args(kind)))
                 raise InputError(f"{name} must be {allowed}, but is {getattr(self, name)!r}")
 
+    def keeps_single(self, node: fx.Node) -> bool:
+        return bool(self.fp32_modules) and not set(self.fp32_modules).isdisjoint(modules_of(node))
+
     def as_specs(self) -> list[CompileSpec]:
         return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]
 
     @staticmethod
     def from_specs(specs: Sequence[CompileSpec]) -> "Settings":
         given = {spec.key: json.loads(bytes(spec.value)) for spec in specs}
-        targets = {
-            name: Target(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
-            for name, fields in given.pop("targets", {}).items()
-        }
+        targets = {name: target_from_json({"target": fields}) for name, fields in given.pop("targets", {}).items()}
         return Settings(**given, targets=targets)
 
 
 def make_settings(
-    precision: Precision, storage: StorageKind, targets: TargetNames | None, compiler: Compiler
+    precision: Precision,
+    storage: StorageKind,
+    targets: TargetNames | None,
+    compiler: Compiler,
+    fp32_modules: Iterable[type | str],
 ) -> Settings:
     """From the arguments that `export` and the partitioner share."""
     if compiler:
         installed_compilers(compiler)
     named = _named_targets(targets or ())
-    return Settings(precision, storage, named, targets is not None, os.fspath(compiler) if compiler else None)
+    return Settings(
+        precision,
+        storage,
+        named,
+        targets is not None,
+        os.fspath(compiler) if compiler else None,
+        as_names(fp32_modules),
+    )
 
 
 def _named_targets(names: TargetNames) -> dict[str, Target]:

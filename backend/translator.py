@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from vkdelegate.backend.custom import CUSTOM_OPERATORS
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
-from vkdelegate.serialization.graph import MAX_RANK, Argument, Node, Value
+from vkdelegate.serialization.graph import CUSTOM_VARIANTS, MAX_RANK, Argument, Node, Value
 
 
 def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
@@ -72,6 +73,8 @@ class Translator:
             self._results[node] = results
         else:
             results = (self.value(node),)
+        if overload in CUSTOM_OPERATORS:
+            arguments[CUSTOM_VARIANTS] = CUSTOM_OPERATORS[overload].variants_for(arguments, results)
         return Node(str(overload), arguments, results, module_path(node))
 
     def _describe(self, name: str, example: Any) -> Value:

@@ -20,7 +20,11 @@ def store_weight(store: NamedDataStore, tensor: torch.Tensor, precision: Precisi
         # Vectors (biases, statistics, frequencies) are tiny, and sensitive to rounding.
         if sum(size > 1 for size in tensor.shape) > 1 and not exceeds_half:
             tensor = tensor.half()
+    dtype = dtype_name(tensor.dtype)
+    if dtype == "int8" and tensor.numel() and tensor.min() >= -8 and tensor.max() <= 7:
+        nibbles = torch.nn.functional.pad(tensor.flatten(), (0, tensor.numel() % 2)) & 15
+        tensor, dtype = nibbles[::2] | nibbles[1::2] << 4, "int4"
     data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
     key = hashlib.sha256(data).hexdigest()
     store.add_named_data(key, data, _ALIGNMENT)
-    return WeightData(key, dtype_name(tensor.dtype), exceeds_half)
+    return WeightData(key, dtype, exceeds_half)

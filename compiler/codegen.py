@@ -26,7 +26,7 @@ class RenderedKernel:
 def render_kernel(job: Job, variant: Variant, symbols: Sequence[Symbol], images: Images) -> RenderedKernel:
     bindings = Bindings(job.storages, (write.tensor for write in job.kernel.writes), symbols, job.target, images)
     hooks = Hooks(job.kernel, bindings)
-    launch = family_of(job.kernel.root.tensor).launch(job, variant, hooks)
+    launch = family_of(job.kernel).launch(job, variant, hooks)
     defines = {name: value if isinstance(value, str) else hooks.size(value) for name, value in launch.constants.items()}
     features = variant.features | bindings.features | {"special_floats"}.intersection(job.target.features)
     context = {

@@ -67,14 +67,16 @@ class FunctionBody:
         """Return the lanes as the four words of a 16-byte vector of `dtype`."""
         self._after.append(f"return uvec4({', '.join(self._packed(value, dtype))});")
 
-    def return_stored_vector(self, load: Load, dtype: str) -> bool:
-        """Return 16 bytes as they are stored, if `load` reads exactly those."""
+    def return_stored_vector(self, load: Load, fill: Scalar, dtype: str) -> bool:
+        """Return 16 bytes as they are stored, if `load` reads exactly those. `fill` stands where it is masked."""
         storage = self._bindings.storage(load.tensor)
         access = vector_access(storage.address(load.index), load.mask, self._lane)
         if access is None or storage.dtype != dtype:
             return False
         vector = self._bindings.read(load.tensor, "uvec4", self._index(access[0]))
-        self._after.append(f"return {self._guarded(access[1], vector, 'uvec4(0)')};")
+        is_zero = isinstance(fill, Const) and not fill.value
+        (word,) = "0" if is_zero else pack_words(dtype, [self._value(fill)] * (32 // BITS[dtype]))
+        self._after.append(f"return {self._guarded(access[1], vector, f'uvec4({word})')};")
         return True
 
     def store(self, tensor: Tensor, index: Sequence[Dim], value: Scalar, mask: Mask) -> None:
@@ -145,7 +147,7 @@ class FunctionBody:
         if isinstance(node, Const):
             return literal(node.value, node.dtype)
         if isinstance(node, Result):
-            return "result[lane]"
+            return f"result{node.part}[lane]"
         if node not in self._names:
             self._names[node] = self._define(kind, self._expression(node), self._varies(node))
         return self._names[node]

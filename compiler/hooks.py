@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from vkdelegate.compiler.bindings import Bindings
 from vkdelegate.compiler.emitter import FunctionBody, spell, spell_atom
 from vkdelegate.compiler.fusion import Kernel
-from vkdelegate.compiler.ir import Field, Pointwise, bind_axes
-from vkdelegate.compiler.layout import plain_load, vector_of
-from vkdelegate.compiler.scalar import Mask, position, rewrite, simplify_mask
+from vkdelegate.compiler.ir import Custom, Field, bind_axes, unflatten
+from vkdelegate.compiler.layout import filled_load, vector_of
+from vkdelegate.compiler.scalar import Mask, as_dim, cast, position, rewrite, simplify_mask
 from vkdelegate.serialization.dtypes import ITEMSIZE
-from vkdelegate.serialization.symbolic import Atom, Dim, Shape, replace
+from vkdelegate.serialization.symbolic import Atom, Dim, Shape, product
 
 Locate = Callable[..., Sequence[Dim]]  # from the template's positions to a tensor's index
 
@@ -51,28 +51,33 @@ class Hooks:
         body.assign("values", value)
         self._add("void", name, shape, body, f"out {self.bindings.compute_type(value.dtype)} values[{width}]")
 
+    def load_flat(self, name: str, values: Field) -> None:
+        """Define `void name(int position, out T value[1])`, in row-major order."""
+        self.load(name, values, 1, (product(values.shape),), lambda at: unflatten(at, values.shape))
+
     def load_vector(self, name: str, values: Field, dtype: str) -> None:
         """Define `uvec4 name(positions...)`, which gives 16 bytes of `dtype` from an aligned row."""
         width = 16 // ITEMSIZE[dtype]
         value = values.at(_positions(values.shape, width)[0])
         body = FunctionBody(self.bindings, width)
-        load = plain_load(value)
-        if load is None or not body.return_stored_vector(load, dtype):
+        stored = filled_load(value)
+        if stored is None or not body.return_stored_vector(*stored, dtype):
             body.return_words(value, dtype)
         self._add("uvec4", name, values.shape, body)
 
     def store(self, width: int, walked: Shape | None = None, locate: Locate = _same) -> None:
         """Define `void store(positions..., T result[width])`: the epilogue and every write of the kernel."""
-        root = self._kernel.root.tensor
+        kernel, root = self._kernel, self._kernel.root.tensor
         shape = walked or root.shape
         index, mask = _positions(shape, width)
-        positions = bind_axes(root.shape, locate(*index))
+        positions = bind_axes(kernel.root.walked, locate(*index))
         body = FunctionBody(self.bindings, width)
         for write in self._kernel.writes:
-            place = [replace(at, positions.get) for at in write.index]
+            place = [as_dim(rewrite(cast(at, "int32"), positions, mask)) for at in write.index]
             body.store(write.tensor, place, rewrite(write.value, positions, mask), mask)
-        result = [] if isinstance(root, Pointwise) else [f"{self.bindings.compute_type(root.dtype)} result[{width}]"]
-        self._add("void", "store", shape, body, *result)
+        parts = range(len(kernel.stages) if kernel.operands or isinstance(root, Custom) else 0)
+        kind = self.bindings.compute_type(root.dtype)
+        self._add("void", "store", shape, body, *(f"{kind} result{part}[{width}]" for part in parts))
 
     def _add(self, returns: str, name: str, shape: Shape, body: FunctionBody, *parameters: str) -> None:
         positions = [*(f"int p{axis}" for axis in range(len(shape) - 1)), "int vector"]

@@ -4,12 +4,26 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vkdelegate.compiler.ir import ROW_ALIGNMENT, Field, Kept, Pointwise, Reduce, Rows, Source, Tensor, tensors_read
-from vkdelegate.compiler.layout import Storage, bindings_for, is_vector_view, natural_order
+from vkdelegate.compiler.decoding import codes_of, with_codes_in_rows
+from vkdelegate.compiler.ir import (
+    ROW_ALIGNMENT,
+    Dequantized,
+    Field,
+    Kept,
+    Nibbles,
+    Pointwise,
+    Reduce,
+    Rows,
+    Scatter,
+    Source,
+    Tensor,
+    row_alignment,
+    tensors_read,
+)
+from vkdelegate.compiler.layout import Storage, bindings_for, filled_load, is_vector_view, natural_order
 from vkdelegate.compiler.precision import HalfPolicy
 from vkdelegate.compiler.scalar import Const, Load, Scalar, Select, loads, rewrite, walk
-from vkdelegate.serialization.graph import Precision
-from vkdelegate.serialization.symbolic import atoms, product, upper
+from vkdelegate.serialization.symbolic import Shape, atoms, product, upper
 from vkdelegate.serialization.target import Target
 
 _MAX_INLINED_NODES = 96
@@ -27,13 +41,10 @@ class Stage:
     is_constant: bool
     allows_half: bool
 
-
-def inline(order: Sequence[Tensor], precision: Precision, target: Target) -> tuple[list[Stage], dict[Tensor, Storage]]:
-    """`order` is topological."""
-    inliner = _Inliner(order, precision, target)
-    for tensor in order:
-        inliner.visit(tensor)
-    return inliner.stages, inliner.storages
+    @property
+    def walked(self) -> Shape:
+        """The shape whose positions its kernel computes."""
+        return self.fields[0].shape if isinstance(self.tensor, Scatter) else self.tensor.shape
 
 
 def _is_view(body: Scalar) -> bool:
@@ -42,18 +53,22 @@ def _is_view(body: Scalar) -> bool:
     return isinstance(body, Load) and not body.children
 
 
-class _Inliner:
-    def __init__(self, order: Sequence[Tensor], precision: Precision, target: Target) -> None:
+class Inliner:
+    """Visits the tensors of a topological order."""
+
+    def __init__(self, order: Sequence[Tensor], policy: HalfPolicy, target: Target) -> None:
         self.stages: list[Stage] = []
         self.storages: dict[Tensor, Storage] = {}
         self._inlined: dict[Tensor, Field] = {}
-        self._policy = HalfPolicy(precision)
+        self._policy = policy
         self._target = target
         self._constants: set[Tensor] = set()
         for tensor in order:
             if self._is_constant(tensor):
                 self._constants.add(tensor)
         self._repeated = self._find_repeated(order)
+        for tensor in order:
+            self.visit(tensor)
 
     def _is_constant(self, tensor: Tensor) -> bool:
         if isinstance(tensor, Source):
@@ -61,7 +76,7 @@ class _Inliner:
         nodes = walk(*(item.body for item in tensor.fields))
         dims = (*(size for item in tensor.fields for size in item.shape), *(dim for n in nodes for dim in n.dims))
         is_static = not any(atom.is_size for dim in dims for atom in atoms(dim))
-        return is_static and not isinstance(tensor, Kept) and self._constants.issuperset(tensor.inputs)
+        return is_static and not isinstance(tensor, Kept | Scatter) and self._constants.issuperset(tensor.inputs)
 
     def _find_repeated(self, order: Sequence[Tensor]) -> set[Tensor]:
         """Tensors whose elements would be computed more than once if they were inlined."""
@@ -82,10 +97,26 @@ class _Inliner:
 
     def visit(self, tensor: Tensor) -> None:
         fields = self._close(tensor)
-        if isinstance(tensor, Pointwise) and self._should_inline(tensor, fields[0]):
+        self._policy.note(tensor, self._inlined)
+        if decoded := self._as_decoding(tensor, fields):
+            self._inlined[tensor] = decoded
+        elif isinstance(tensor, Pointwise) and self._should_inline(tensor, fields[0]):
             self._inlined[tensor] = fields[0]
         else:
             self._store(tensor, fields)
+
+    def _as_decoding(self, tensor: Tensor, fields: Sequence[Field]) -> Field | None:
+        codes = codes_of(fields[0]) if isinstance(tensor, Pointwise) and tensor in self._constants else None
+        if codes is None:
+            return None
+        as_stored = Field(tensor.shape, codes)
+        if not isinstance(tensor, Rows) or (not codes.mask and is_vector_view(as_stored, ROW_ALIGNMENT, self.storages)):
+            return fields[0]
+        rows, decoded = with_codes_in_rows(fields[0], codes)
+        if rows not in self.storages:
+            self._constants.add(rows)
+            self._store(rows, rows.fields)
+        return decoded
 
     def _close(self, tensor: Tensor) -> tuple[Field, ...]:
         """The tensor's fields with inlined inputs written out, storing inputs until the bindings suffice."""
@@ -107,10 +138,10 @@ class _Inliner:
             self._store(widest, (self._inlined.pop(widest),))
 
     def _should_inline(self, tensor: Pointwise, values: Field) -> bool:
-        if isinstance(tensor, Kept):
+        if isinstance(tensor, Kept | Nibbles):
             return False
         if isinstance(tensor, Rows):
-            return is_vector_view(values, ROW_ALIGNMENT, self.storages)
+            return is_vector_view(values, row_alignment(tensor), self.storages)
         nodes = list(walk(values.body))
         if sum(len(atoms(dim)) for node in nodes for dim in node.dims if not node.operands) > _MAX_VIEW_ATOMS * len(
             nodes
@@ -118,15 +149,24 @@ class _Inliner:
             return False
         if _is_view(values.body):
             return True
+        # Codes are smaller than what they stand for, and quick to decode again.
+        if isinstance(tensor, Dequantized) and all(load.tensor in self.storages for load in loads(tensor.codes.body)):
+            return len(nodes) <= _MAX_REPEATED_NODES
         if tensor in self._repeated:
             return len(nodes) <= _MAX_REPEATED_NODES and not any(isinstance(node, Load) for node in nodes)
         return len(nodes) <= _MAX_INLINED_NODES
 
     def _store(self, tensor: Tensor, fields: tuple[Field, ...]) -> None:
         order = tuple(range(tensor.rank))
-        if type(tensor) in (Pointwise, Reduce):
+        if type(tensor) in (Pointwise, Dequantized, Reduce):
             order = tuple(axis for axis in natural_order(fields[0], self.storages) if axis < tensor.rank)
-        self.storages[tensor] = Storage(tensor.shape, self._policy.stored_dtype(tensor, fields), order)
+        dtype, copied = (
+            self._policy.stored_dtype(tensor, fields),
+            isinstance(tensor, Rows) and filled_load(fields[0].body),
+        )
+        if isinstance(tensor, Nibbles) or (copied and self.storages[copied[0].tensor].dtype == "int4"):
+            dtype = "int4"
+        self.storages[tensor] = Storage(tensor.shape, dtype, order)
         if not isinstance(tensor, Source) and tensor.numel != 0:
             allows_half = self._policy.allows_half_operands(tensor, fields)
             self.stages.append(Stage(tensor, fields, tensor in self._constants, allows_half))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from vkdelegate.compiler.scalar import (
     Const,
@@ -14,6 +14,7 @@ from vkdelegate.compiler.scalar import (
     Load,
     Lookup,
     Mask,
+    Number,
     Op,
     Scalar,
     constant,
@@ -119,6 +120,20 @@ class Rows(Pointwise):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Nibbles(Pointwise):
+    """A constant of int8 values from -8 to 7, which is stored two to a byte."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dequantized(Pointwise):
+    """`(codes - zeros) * scales`, with those parts at hand for products that work on the codes."""
+
+    codes: Field
+    scales: Field
+    zeros: Field
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Kept(Pointwise):
     """A pointwise that every run stores densely and in its own dtype."""
 
@@ -129,10 +144,22 @@ class Output(Kept):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Tap(Output):
+    """An output that only observes: it is computed from what is stored anyway, in a kernel of its own."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Update(Kept):
     """Overwrites `state`, after everything else has read it."""
 
-    state: Source
+    state: Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Tensor):
+    """`state`, changed in place. The fields are the new values and their row-major addresses."""
+
+    state: Value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,6 +190,18 @@ class Matmul(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class IntegerMatmul(Matmul):
+    """Of int8 operands. A third field, [batch, n, groups], scales equal groups along k and makes the result a float."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matvec(Tensor):
+    """A matmul with an m of 1. With a third field, the result is divided by that row's root mean square."""
+
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Depthwise(Tensor):
     """A padded [image, y, x, channel] and weights [y, x, channel] give [image, y, x, channel]."""
 
@@ -170,12 +209,49 @@ class Depthwise(Tensor):
     dilation: tuple[int, int]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Attention(Tensor):
-    """Queries, keys, values and perhaps a bias, all [batch, head, ...], give [batch, query, head, size]."""
-
+@dataclass(frozen=True)
+class Scoring:
     scale: float
     is_causal: bool
+    window: int = 0  # if not 0, a query sees only this many keys, up to its own
+    softcap: float = 0.0  # if not 0, scores are squeezed into this range by tanh
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Tensor):
+    """Gives [batch, query, head, size]. The fields are queries, keys and values, the first query's position among
+    the keys, and perhaps a bias. All but that position are [batch, head, ...]."""
+
+    scoring: Scoring
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VectorAttention(Attention):
+    """Of one query, giving [batch, split, head, size]. Several splits each add a vector with their log weight."""
+
+    group: int  # neighbouring heads that share keys and values
+
+
+class CustomVariant(NamedTuple):
+    source: str
+    threads: int
+    groups: Dim
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Tensor):
+    """Result `number` of a user's shader, which knows its fields by `names`."""
+
+    names: tuple[str, ...]
+    numbers: tuple[tuple[str, Number | Dim], ...]
+    variants: tuple[CustomVariant, ...]
+    results: tuple[tuple[Shape, str], ...]
+    number: int
+
+
+def row_alignment(x: Tensor) -> int:
+    return 2 * ROW_ALIGNMENT if x.dtype == "int8" else ROW_ALIGNMENT
 
 
 def field(shape: Iterable[Dim], element: Callable[[tuple[Dim, ...]], Scalar]) -> Field:

@@ -13,6 +13,7 @@ from vkdelegate.compiler.scalar import (
     Mask,
     Scalar,
     Select,
+    cast,
     indices_of,
     loads,
     position,
@@ -20,6 +21,8 @@ from vkdelegate.compiler.scalar import (
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, ceil_div, exact_divide, product, replace, upper
 from vkdelegate.serialization.target import Target
+
+_SMALLEST_TURNED = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -105,13 +108,14 @@ def vector_access(address: Dim, mask: Mask, lane: Index) -> tuple[Dim, tuple[Dim
     return None if number is None or conditions is None else (number, conditions)
 
 
-def plain_load(body: Scalar) -> Load | None:
-    """The load, if `body` only reads one tensor and is zero elsewhere."""
+def filled_load(body: Scalar) -> tuple[Load, Scalar] | None:
+    """The load and the constant, if `body` only reads one tensor and is that constant elsewhere."""
     conditions: set[Dim] = set()
-    while isinstance(body, Select) and isinstance(body.outside, Const) and body.outside.value == 0:
+    fill = body.outside if isinstance(body, Select) else cast(0, body.dtype)
+    while isinstance(body, Select) and isinstance(fill, Const) and body.outside is fill:
         conditions.update(body.mask)
         body = body.inside
-    return body if isinstance(body, Load) and conditions <= set(body.mask) else None
+    return (body, fill) if isinstance(body, Load) and conditions <= set(body.mask) else None
 
 
 def vector_of(size: Dim, width: int) -> tuple[Dim, Index]:
@@ -129,7 +133,25 @@ def reads_vectors(body: Scalar, lane: Index, storages: Storages) -> bool:
     return vector_access(storages[load.tensor].address(load.index), load.mask, lane) is not None
 
 
+def is_read_in_vectors(values: Field, axis: int, width: int, storages: Storages) -> bool:
+    along, lane = vector_of(values.shape[axis], width)
+    index = [along if number == axis else at for number, at in enumerate(axes(values.shape))]
+    return reads_vectors(values.at(index), lane, storages)
+
+
+def turned_axes(values: Field, storage: Storage, storages: Storages) -> tuple[int, int] | None:
+    """The axis along which the main input lies and that along which the result does, if they differ."""
+    read, written = (
+        next((axis for axis in reversed(order) if values.shape[axis] != 1), 0)
+        for order in (natural_order(values, storages), storage.order)
+    )
+    if read == written or any(exact_divide(values.shape[axis], 4) is None for axis in (read, written)):
+        return None
+    is_large = upper(product(values.shape)) >= _SMALLEST_TURNED
+    return (read, written) if is_large and is_read_in_vectors(values, read, 4, storages) else None
+
+
 def is_vector_view(values: Field, width: int, storages: Storages) -> bool:
     last, lane = vector_of(values.shape[-1], width)
     body = values.at((*axes(values.shape)[:-1], last))
-    return plain_load(body) is not None and reads_vectors(body, lane, storages)
+    return filled_load(body) is not None and reads_vectors(body, lane, storages)

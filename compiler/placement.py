@@ -7,7 +7,7 @@ from vkdelegate.compiler.bindings import Binding, Resource
 from vkdelegate.compiler.codegen import RenderedKernel
 from vkdelegate.compiler.fusion import Kernel
 from vkdelegate.compiler.images import ImageLayout
-from vkdelegate.compiler.ir import Output, Source, Tensor, Update
+from vkdelegate.compiler.ir import Output, Scatter, Source, Tensor, Update
 from vkdelegate.compiler.layout import Storages, page_bytes, pages
 from vkdelegate.compiler.memory import allocate, lifetimes
 from vkdelegate.serialization.files import digest
@@ -22,6 +22,7 @@ class Placement:
         self.buffers: list[Buffer] = []
         self._storages, self._target, self._symbol_count = storages, target, symbol_count
         self._ranges: dict[Resource, Range] = {}
+        self._states = {item.value: item for item in storages if isinstance(item, Source) and item.kind == "state"}
         self._packed: dict[str, Range] = {}
 
     def whole(self, resource: Resource) -> Range:
@@ -32,8 +33,8 @@ class Placement:
                 key = resource.value.data.key if resource.value.data else ""
                 name = resource.value.name if resource.kind == "state" else ""
                 placed = self._new(Buffer(_SOURCE_ROLES[resource.kind], self._storages[resource].size, key, name))
-            elif isinstance(resource, Update):
-                placed = self.whole(resource.state)
+            elif isinstance(resource, Update | Scatter):
+                placed = self.whole(self._states[resource.state])
             else:
                 assert isinstance(resource, Output)
                 placed = self._new(Buffer(Role.OUTPUT, self._storages[resource].size))
@@ -88,4 +89,4 @@ class Placement:
 
 def activations(waves: Sequence[Sequence[Kernel]]) -> set[Tensor]:
     written = (write.tensor for wave in waves for kernel in wave for write in kernel.writes)
-    return {tensor for tensor in written if not isinstance(tensor, Output | Update)}
+    return {tensor for tensor in written if not isinstance(tensor, Output | Update | Scatter)}

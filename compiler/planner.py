@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vkdelegate.compiler.codegen import RenderedKernel, render_kernel
+from vkdelegate.compiler.costs import flops, source_nodes, traffic
 from vkdelegate.compiler.fusion import Kernel, fuse
 from vkdelegate.compiler.images import Images
-from vkdelegate.compiler.inlining import inline
-from vkdelegate.compiler.ir import Pointwise, Tensor, topological_order
+from vkdelegate.compiler.inlining import Inliner
+from vkdelegate.compiler.ir import Pointwise, Tap, Tensor, topological_order
 from vkdelegate.compiler.kernels import family_of
 from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.lowering import lower
 from vkdelegate.compiler.memory import Hazards, schedule
 from vkdelegate.compiler.placement import Placement, activations
+from vkdelegate.compiler.precision import HalfPolicy
+from vkdelegate.compiler.rewrites import single_step
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import MAX_ELEMENTS, Graph, Value
 from vkdelegate.serialization.plan import Dispatch, Plan, Port, Shader
@@ -36,20 +39,44 @@ def compile_plans(
     graph: Graph, target: Target, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess
 ) -> tuple[Plan, ...]:
     """The plans that together serve `graph`; see Plans in plan.fbs."""
-    return (Planner(graph, target).plan(toolchain, progress, choose),)
+    graphs = filter(None, (single_step(graph), graph))
+    return tuple(Planner(item, target).plan(toolchain, progress, choose) for item in graphs)
 
 
 class Planner:
-    """Everything up to the choice of variants is done once, however many plans are made."""
+    """Everything up to the choice of variants is done once, however many plans are made.
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    `taps` become further outputs, without changing how anything else is fused or rounded.
+    """
+
+    def __init__(self, graph: Graph, target: Target, taps: Sequence[Value] = ()) -> None:
         self.graph, self.target = graph, target
         self.lowered = lowered = lower(graph)
-        roots = (*lowered.inputs, *(update.state for update in lowered.updates), *lowered.outputs, *lowered.updates)
-        stages, self.storages = inline(topological_order(roots), graph.precision, target)
-        kernels = fuse(stages, self.storages, target)
+        order = topological_order((*lowered.inputs, *lowered.states, *lowered.outputs, *lowered.updates))
+        policy = HalfPolicy(graph.precision, (tensor for tensor, node in lowered.origins.items() if node.is_single))
+        inliner = Inliner(order, policy, target)
+        self.storages = inliner.storages
+        self.outputs: list[tuple[Value, Tensor]] = list(zip(graph.outputs, lowered.outputs))
+        kernels = fuse(inliner.stages, self.storages, target)
+        if taps:
+            self._add_taps(taps, inliner, set(order), kernels)
+            kernels = fuse(inliner.stages, self.storages, target)
         self.setup_waves = schedule([kernel for kernel in kernels if kernel.root.is_constant])
         self.waves = schedule([kernel for kernel in kernels if not kernel.root.is_constant])
+
+    def _add_taps(
+        self, values: Sequence[Value], inliner: Inliner, known: set[Tensor], kernels: Sequence[Kernel]
+    ) -> None:
+        # What passed from one fused stage to the next was never rounded, so it is shown unrounded.
+        written = {write.tensor for kernel in kernels for write in kernel.writes}
+        for tensor in (stage.tensor for stage in inliner.stages if stage.tensor not in written):
+            self.storages[tensor] = replace(self.storages[tensor], dtype=tensor.dtype)
+        for value in (value for value in values if value in self.lowered.tensors):
+            tap = Tap(value.shape, value.dtype, (self.lowered.tensors[value].field,), len(self.outputs))
+            for tensor in topological_order([tap], skip=known.__contains__):
+                inliner.visit(tensor)
+                known.add(tensor)
+            self.outputs.append((value, tap))
 
     def label(self, kernel: Kernel) -> str:
         tensor, origins = kernel.root.tensor, self.lowered.origins
@@ -73,7 +100,13 @@ class Planner:
         def dispatch(kernel: Kernel, barrier: bool) -> Dispatch:
             shader = rendered[kernel]
             bindings = tuple(map(placement.bound, shader.bound))
-            return Dispatch(numbers[shader.source], bindings, shader.groups, barrier, shader.work, self.label(kernel))
+            launch = numbers[shader.source], bindings, shader.groups, barrier, shader.work
+            nodes = source_nodes(kernel, self.lowered.origins, self.storages)
+            operators = "\n".join(dict.fromkeys(node.op for node in nodes))
+            modules = "\n".join(dict.fromkeys(node.module_path for node in nodes if node.module_path))
+            return Dispatch(
+                *launch, self.label(kernel), operators, modules, flops(kernel), traffic(kernel, self.storages)
+            )
 
         def dispatches(waves: Sequence[Sequence[Kernel]]) -> tuple[Dispatch, ...]:
             hazards = Hazards(placement.whole)
@@ -86,7 +119,7 @@ class Planner:
 
         setup, runs = dispatches(setup_waves), dispatches(self.waves)
         inputs = tuple(map(port, graph.inputs, self.lowered.inputs))
-        outputs = tuple(map(port, graph.outputs, self.lowered.outputs))
+        outputs = tuple(port(*output) for output in self.outputs)
         shaders = tuple(
             Shader(str(kernel.variant), binary, kernel.kinds, target.subgroup_size * ("subgroups" in kernel.features))
             for kernel, binary in zip(distinct.values(), toolchain.compile(list(distinct), progress))
@@ -102,7 +135,7 @@ class Planner:
                 "Export with smaller shapes"
             )
         job = Job(kernel, self.storages, self.target)
-        candidates = family_of(kernel.root.tensor).candidates(job)
+        candidates = family_of(kernel).candidates(job)
         if not candidates:
             raise UnsupportedError(f"no kernel for {self.label(kernel)} fits this device's limits")
         rendered = render_kernel(job, choose(job, candidates), self.graph.symbols, images)

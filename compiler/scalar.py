@@ -230,7 +230,9 @@ RESULT_AXIS = Index("result", 2)  # marks what varies with a kernel's result
 
 @dataclass(frozen=True, eq=False)
 class Result(Scalar):
-    """The element that a kernel has just computed, as its epilogue sees it."""
+    """The element that a kernel has just computed, as its epilogue sees it. A gate's kernel computes two."""
+
+    part: int
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -273,6 +275,12 @@ def cast(value: Operand, dtype: str) -> Scalar:
     if isinstance(value, Const):
         return constant(value.value, dtype)
     return value if value.dtype == dtype else Op(dtype, "cast", (value,))
+
+
+def as_dim(value: Scalar) -> Dim:
+    """The inverse of casting a position to int32."""
+    assert isinstance(value, IndexValue | Const)
+    return value.value if isinstance(value, IndexValue) else int(value.value)
 
 
 def op(name: str, *operands: Operand) -> Scalar:
@@ -345,6 +353,7 @@ def rewrite(
     positions: Mapping[Atom, Dim] | None = None,
     mask: Mask = (),
     on_load: Callable[[Load], Scalar] | None = None,
+    result_part: int | None = None,
 ) -> Scalar:
     """Substitute `positions` for axes, add `mask` to every load, and then pass each load through `on_load`."""
     done: dict[Scalar, Scalar] = {}
@@ -363,6 +372,8 @@ def rewrite(
         match node:
             case Op(dtype, name, arguments):
                 return Op(dtype, name, tuple(map(visit, arguments)))
+            case Result(dtype) if result_part is not None:
+                return Result(dtype, result_part)
             case IndexValue(dtype, value):
                 return cast(replace(value, substitute), dtype)
             case Select(dtype, conditions, inside, outside):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.translator import is_size, operator_name
@@ -16,7 +17,8 @@ from vkdelegate.shaders.discovery import Compiler
 class VulkanPartitioner(BasePartitioner):
     """Delegates every node that vkdelegate can run and the lists allow.
 
-    `precision="fp32"` never computes in less. `"fp16"` stores weights and activations in half, and sums in single.
+    `precision="fp32"` never computes in less. `"fp16"` stores weights and activations in half, and sums in single,
+    except in `fp32_modules`.
 
     The file carries a plan for the minimum profile, and one for each profile or target file in `targets`; `None`
     stores no plan. `compiler` names the glslc or glslangValidator that compiles them. `storage="texture"` keeps
@@ -31,6 +33,7 @@ class VulkanPartitioner(BasePartitioner):
         self,
         *,
         precision: Precision = "fp32",
+        fp32_modules: Iterable[type | str] = (),
         targets: TargetNames | None = (),
         storage: StorageKind = "buffer",
         compiler: Compiler = None,
@@ -39,13 +42,13 @@ class VulkanPartitioner(BasePartitioner):
         nn_module_blocklist: Iterable[type | str] | None = None,
         nn_module_allowlist: Iterable[type | str] | None = None,
     ) -> None:
-        super().__init__(make_settings(precision, storage, targets, compiler))
+        super().__init__(make_settings(precision, storage, targets, compiler, fp32_modules))
         self._blocked_operators, self._allowed_operators = _names(operator_blocklist), _names(operator_allowlist)
         self._blocked_modules, self._allowed_modules = _names(nn_module_blocklist), _names(nn_module_allowlist)
 
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not operator.getitem and not is_size(node):
-            operators, modules = set(_operators_of(node)), set(_modules_of(node))
+            operators, modules = set(_operators_of(node)), set(modules_of(node))
             for kind, names, blocked, allowed in (
                 ("operator", operators, self._blocked_operators, self._allowed_operators),
                 ("module", modules, self._blocked_modules, self._allowed_modules),
@@ -58,13 +61,7 @@ class VulkanPartitioner(BasePartitioner):
 
 
 def _names(entries: Iterable[object] | None) -> Collection[str] | None:
-    def name(entry: object) -> str:
-        if isinstance(entry, type):
-            return f"{entry.__module__}.{entry.__qualname__}"
-        is_edge = "Edge" in type(entry).__name__
-        return str(getattr(entry, "_op", entry) if is_edge else entry).replace("::", ".")
-
-    return None if entries is None else set(map(name, [entries] if isinstance(entries, str) else entries))
+    return None if entries is None else as_names(entries)
 
 
 def _operators_of(node: fx.Node) -> Iterator[str]:
@@ -77,10 +74,3 @@ def _operators_of(node: fx.Node) -> Iterator[str]:
         sources += source.from_node
     for target in targets:
         yield from (target, target.rpartition(".")[0])
-
-
-def _modules_of(node: fx.Node) -> Iterator[str]:
-    for path, kind in (node.meta.get("nn_module_stack") or {}).values():
-        # A container such as ModuleList is never called, so it shows only as part of a path.
-        yield from (path[:end] for end, character in enumerate(f"{path}.") if character == ".")
-        yield from (str(kind), str(kind).rpartition(".")[2])

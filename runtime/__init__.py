@@ -1,6 +1,7 @@
 """Runs exported programs on Vulkan. It needs neither torch nor ExecuTorch."""
 
 from vkdelegate.runtime.bridge import register
+from vkdelegate.runtime.generation import Generation, generate
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.serialization.errors import (
     DeviceError,
@@ -14,11 +15,13 @@ from vkdelegate.serialization.errors import (
 __all__ = [
     "DeviceError",
     "FormatError",
+    "Generation",
     "InputError",
     "Program",
     "ToolchainError",
     "UnsupportedError",
     "VkDelegateError",
+    "generate",
     "load",
     "register",
 ]

@@ -24,7 +24,7 @@ class Program:
     def __init__(self, file: ProgramFile, options: Options) -> None:
         self._file = file
         self._session = Session(file.weight, options)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._release = weakref.finalize(self, self._session.close)
         try:
             self._methods = {name: self._load(method) for name, method in file.methods.items()}
@@ -71,6 +71,10 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _largest_shapes(self, method: str) -> list[tuple[int, ...]]:
+        found = self._file.method(method)
+        return [found.slots[slot].shape for slot in found.inputs]
 
     def _load(self, method: Method) -> DelegatedMethod | MixedMethod:
         return (

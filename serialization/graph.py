@@ -13,6 +13,7 @@ from vkdelegate.serialization.tables import Record, schema
 
 GRAPH_VERSION = 1
 BACKEND_ID = "VkDelegate"
+CUSTOM_VARIANTS = "#variants"
 MAX_NODES = 100_000
 MAX_RANK = 32
 MAX_ELEMENTS = (1 << 31) - 1  # shaders address them with 32-bit signed integers
@@ -46,6 +47,7 @@ class Node:
     arguments: Mapping[str, Argument]
     results: tuple[Value, ...]
     module_path: str = ""
+    is_single: bool = False
 
     @property
     def operands(self) -> list[Value]:
@@ -117,6 +119,7 @@ def encode_graph(graph: Graph) -> bytes:
             "arguments": [{"name": name, **argument_record(argument)} for name, argument in node.arguments.items()],
             "results": [index[value] for value in node.results],
             "module_path": node.module_path,
+            "is_single": node.is_single,
         }
 
     return schema("graph").encode(
@@ -166,7 +169,8 @@ def decode_graph(data: bytes | memoryview) -> Graph:
 
     def node(record: Record) -> Node:
         arguments = {item["name"]: argument(item) for item in record["arguments"]}
-        return Node(record["op"], arguments, tuple(values[i] for i in record["results"]), record["module_path"])
+        results = tuple(values[number] for number in record["results"])
+        return Node(record["op"], arguments, results, record["module_path"], record["is_single"])
 
     try:
         graph = Graph(

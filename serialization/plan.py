@@ -74,6 +74,10 @@ class Dispatch:
     barrier: bool
     work: int
     label: str
+    operators: str
+    modules: str
+    flops: int
+    traffic: int
 
 
 @dataclass(frozen=True)

@@ -63,14 +63,14 @@ def find_target(name: str | os.PathLike[str]) -> Target:
     try:
         if len(text) > _MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {_MAX_FILE_BYTES:,} bytes")
-        return _target_from_json(json.loads(text))
+        return target_from_json(json.loads(text))
     except (ValueError, RecursionError) as error:
         raise FormatError(
             f"{name} is not a usable target file: {error}. Write one on the device with `vkdelegate doctor --json`"
         ) from error
 
 
-def _target_from_json(report: Any) -> Target:
+def target_from_json(report: Any) -> Target:
     if not isinstance(report, dict) or not isinstance(report.get("target"), dict):
         raise ValueError("it has no 'target', as when the machine that wrote it had no Vulkan device")
     fields, defaults = dict(report["target"]), vars(Target())

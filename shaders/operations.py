@@ -20,6 +20,7 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "sub": {_NATIVE: "{0} - {1}", _LONGS: "long_sub({0}, {1})"},
     "mul": {_NATIVE: "{0} * {1}", _LONGS: "long_mul({0}, {1})", _BOOL: "{0} && {1}"},
     "div": {_REALS: "{0} / {1}", _WORDS: "{1} == 0 ? {1} : {0} / {1}", _LONGS: "long_div({0}, {1})"},
+    "exact_div": {_FLOAT: "exact_div({0}, {1})", ("double",): "{0} / {1}"},
     "fmod": {
         _REALS: "exact_fmod({0}, {1})",
         _WORDS: "{1} == 0 ? {1} : {0} - {0} / {1} * {1}",

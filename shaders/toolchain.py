@@ -1,6 +1,7 @@
 """Compiles GLSL to SPIR-V with one compiler, in parallel and through the disk cache."""
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -32,9 +33,19 @@ EXTENSIONS = {
 
 class RejectedShaderError(ToolchainError):
     def __init__(self, compiler: str, source: str, messages: str) -> None:
-        listing = "\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1))
-        super().__init__(f"{compiler} rejected a shader:\n{listing}\n{messages}")
-        self.source, self.messages = source, messages
+        blamed = set(map(int, re.findall(r"(?m)^(?:ERROR: )?\S+:(\d+):", messages)))
+        # After a #line, the numbers are those of a user's template, and what comes before it is ours.
+        lines: dict[int, str] = {}
+        number = 1
+        for line in source.splitlines():
+            if line.startswith("#line "):
+                number = int(line.split()[1])
+                lines = {key: text for key, text in lines.items() if key < number}
+            else:
+                lines[number], number = line, number + 1
+        listing = "".join(f"\nline {number}: {lines[number].strip()}" for number in sorted(blamed.intersection(lines)))
+        super().__init__(f"{compiler} rejected a shader:{listing}\n{messages.strip()}")
+        self.messages = messages
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Expands a template's YAML file into its variants, and renders one of them."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +11,10 @@ from typing import Any
 import jinja2
 import yaml
 
-from vkdelegate.serialization.target import Target
+from vkdelegate.serialization.dtypes import DTYPES
+from vkdelegate.serialization.target import FEATURES, Target
+
+MAX_VARIANTS = 64
 
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("vkdelegate.shaders"),
@@ -36,19 +40,37 @@ class Variant:
         return f"{self.template}({', '.join(f'{name}={value}' for name, value in self.choices)})"
 
 
+def templates() -> list[str]:
+    names = (item.name for item in (resources.files("vkdelegate.shaders") / "templates").iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
 @cache
 def declared_variants(template: str) -> tuple[Variant, ...]:
-    """Every combination of the axes in `templates/<template>.yaml`.
+    text = (resources.files("vkdelegate.shaders") / "templates" / f"{template}.yaml").read_bytes()
+    return expand_variants(template, yaml.safe_load(text))
+
+
+def expand_variants(template: str, declaration: Mapping[str, Any]) -> tuple[Variant, ...]:
+    """Every combination of the axes of a variant file. Raises ValueError for a mistake in it.
 
     An axis is a list. An entry is a plain value, or a mapping that sets several names at once and may
     list the features that it `needs`.
     """
-    text = (resources.files("vkdelegate.shaders") / "templates" / f"{template}.yaml").read_text("utf-8")
-    declaration = yaml.safe_load(text)
+    listed = declaration.get("axes") or {}
+    if not isinstance(listed, dict) or not all(isinstance(entries, list) and entries for entries in listed.values()):
+        raise ValueError("'axes' must map each name to a list of choices")
+    if math.prod(map(len, listed.values())) > MAX_VARIANTS:
+        raise ValueError(f"its axes make more than {MAX_VARIANTS} variants")
     axes = [
-        [entry if isinstance(entry, dict) else {axis: entry} for entry in entries]
-        for axis, entries in declaration["axes"].items()
+        [entry if isinstance(entry, dict) else {axis: entry} for entry in entries] for axis, entries in listed.items()
     ]
+    for entry in (declaration, *itertools.chain(*axes)):
+        needs = entry.get("needs", [])
+        if not isinstance(needs, list) or not all(str(name) in FEATURES for name in needs):
+            raise ValueError(f"'needs' must be a list from {', '.join(FEATURES)}")
+        if entry.get("dtype", "bool") not in DTYPES:
+            raise ValueError(f"the dtype '{entry['dtype']}' is unknown or ambiguous. Use one of {', '.join(DTYPES)}")
     return tuple(
         Variant(
             template,

@@ -16,6 +16,21 @@ def _attention(precision):
     return Traced(F.scaled_dot_product_attention, *inputs, precision=precision)
 
 
+def _one_query(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, torch.arange(k.shape[2])[None] % 3 > 0, enable_gqa=True)
+
+
+class Gate(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(inputs))
+        self.gate, self.up = nn.Linear(inputs, outputs), nn.Linear(inputs, outputs)
+
+    def forward(self, x):
+        x = self.weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt())
+        return F.silu(self.gate(x)) * self.up(x)
+
+
 CASES = {
     "pointwise": lambda: Traced(lambda a, b: (a * b).relu(), torch.randn(5, 3, 67), torch.randn(3, 1)),
     "reduce": lambda: Traced(lambda x: x.sum(1), torch.randn(3, 136, 12)),
@@ -24,6 +39,13 @@ CASES = {
     "depthwise": lambda: Traced(nn.Conv2d(24, 24, (3, 5), (2, 1), 2, groups=24), torch.randn(2, 24, 9, 11)),
     "matmul_shared": lambda: Traced(nn.Linear(300, 133), torch.randn(131, 300)),
     "matmul_cooperative": lambda: Traced(nn.Linear(600, 136), torch.randn(131, 600), precision="fp16"),
+    "transpose": lambda: Traced(lambda x: (x + 1).permute(2, 1, 0).contiguous(), torch.randn(72, 3, 136)),
+    "matmul_register": lambda: case("matmul_shared"),
+    "matmul_integer": lambda: Traced(
+        torch._int_mm, *(torch.randint(-128, 128, s).char() for s in ((131, 1100), (1100, 35)))
+    ),
+    "matvec": lambda: Traced(Gate(328, 37), torch.randn(1, 328)),
+    "attention_vector": lambda: Traced(_one_query, torch.randn(2, 6, 1, 20), *torch.randn(2, 2, 2, 1101, 20)),
     "attention_shared": lambda: _attention("fp32"),
     "attention_cooperative": lambda: _attention("fp16"),
 }

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch.utils._pytree import tree_leaves
 
 from vkdelegate.backend import export
-from vkdelegate.backend.partitioning import KEPT_WHOLE
-from vkdelegate.backend.preprocess import build_graph
-from vkdelegate.compiler.planner import Planner, best_guess
+from vkdelegate.backend.direct import decompose, direct_graph
+from vkdelegate.backend.exporter import capture
+from vkdelegate.backend.settings import Settings
+from vkdelegate.compiler.planner import Planner, best_guess, compile_plans
 from vkdelegate.runtime import load
 from vkdelegate.runtime.executable import Executable
 from vkdelegate.runtime.options import Options
+from vkdelegate.runtime.session import Partition
 from vkdelegate.runtime.vulkan.device import Scope, open_device
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.graph import decode_graph, encode_graph
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import find_toolchain
 
@@ -68,6 +68,8 @@ def assert_matches(results, expected, tolerance=TOLERANCE["fp32"]):
 
 
 def as_module(model):
+    if isinstance(model, torch.fx.GraphModule):
+        return model  # exported already, and refuses eval()
     return model.eval() if isinstance(model, torch.nn.Module) else Function(model)
 
 
@@ -75,11 +77,11 @@ def _shapes_for(model, dynamic):
     return (tuple(dynamic),) if dynamic and isinstance(model, Function) else dynamic
 
 
-def exported_bytes(model, *inputs, precision="fp32", dynamic=None, targets=None):
+def exported_bytes(model, *inputs, dynamic=None, targets=None, **options):
     model = as_module(model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pte")
-        export(model, inputs, path, precision=precision, dynamic_shapes=_shapes_for(model, dynamic), targets=targets)
+        export(model, inputs, path, dynamic_shapes=_shapes_for(model, dynamic), targets=targets, **options)
         return path.read_bytes()
 
 
@@ -99,24 +101,24 @@ def minimum_target():
     return replace(Target(), compute_units=device_target().compute_units)
 
 
+def run_direct(direct, runs, target, choose=best_guess):
+    with Scope(open_device()) as scope:
+        weights, plans = (
+            Weights(scope, direct.weights.__getitem__),
+            compile_plans(direct.graph, target, find_toolchain(target), choose=choose),
+        )
+        partition = Partition([Executable(plan, weights, target, Options()) for plan in plans])
+        return [list(map(np.array, partition.run(list(map(to_numpy, inputs))))) for inputs in runs]
+
+
 class Traced:
     """A model as a graph, made without ExecuTorch's slower passes, to compile in many ways."""
 
-    def __init__(self, model, *inputs, precision="fp32", dynamic=None):
-        self.model, self.inputs, self.precision = as_module(model), inputs, precision
-        table = torch.export.default_decompositions()
-        for op in KEPT_WHOLE:
-            table.pop(op, None)
-        with torch.no_grad():
-            program = torch.export.export(self.model, inputs, dynamic_shapes=_shapes_for(self.model, dynamic))
-        program = program.run_decompositions(table)
-        for node in list(program.graph.nodes):
-            if "_assert" in str(node.target):
-                program.graph.erase_node(node)
-        store = NamedDataStore()
-        self.graph = decode_graph(encode_graph(build_graph(program, precision, store)))
-        stored = store.get_named_data_store_output()
-        self._weights = {key: memoryview(stored.buffers[entry.buffer_index]) for key, entry in stored.pte_data.items()}
+    def __init__(self, model, *inputs, dynamic=None, **settings):
+        self.model, self.inputs, self.precision = as_module(model), inputs, settings.get("precision", "fp32")
+        program = capture(self.model, inputs, None, _shapes_for(self.model, dynamic))
+        direct = direct_graph(decompose(program), Settings(**settings))
+        self.graph, self._direct = direct.graph, direct
 
     def plan(self, target=None, choose=best_guess):
         target = target or device_target()
@@ -127,10 +129,7 @@ class Traced:
         return [plan.shaders[dispatch.shader].name.partition("(")[0] for dispatch in plan.dispatches]
 
     def run(self, *runs, target=None, choose=best_guess):
-        with Scope(open_device()) as scope:
-            weights = Weights(scope, self._weights.__getitem__)
-            executable = Executable(self.plan(target, choose), weights, target or device_target(), Options())
-            return [list(map(np.array, executable.run(list(map(to_numpy, x))))) for x in runs or [self.inputs]]
+        return run_direct(self._direct, runs or [self.inputs], target or device_target(), choose)
 
     def check(self, *also, target=None, choose=best_guess, tolerance=None):
         runs = (self.inputs, *also)

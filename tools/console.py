@@ -27,13 +27,13 @@ def show_warnings() -> None:
     log.handlers, log.propagate = [_Warnings(logging.WARNING)], False
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from files, and must not be able to drive the terminal."""
     return "".join(character if character.isprintable() or character in "\n\t" else "?" for character in text)
 
 
 def say(*lines: str) -> None:
-    print(_printable("\n".join(lines)))
+    print(printable("\n".join(lines)))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -51,7 +51,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return "" if value is None else _printable(str(value))
+    return "" if value is None else printable(str(value))
 
 
 def print_json(report: Any) -> None:

@@ -1,38 +1,82 @@
 """The work of `vkdelegate export`. Importing it imports torch."""
 
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.exporter import check_destination, write_program
-from vkdelegate.partitioner import VulkanPartitioner
-from vkdelegate.serialization.errors import ExportError
+from vkdelegate.backend.partitioning import BasePartitioner
+from vkdelegate.backend.quantizer import Recipe, quantize_program
+from vkdelegate.backend.settings import Settings
+from vkdelegate.serialization.errors import ExportError, InputError, VkDelegateError
 from vkdelegate.shaders.toolchain import Progress
 
 
-def _load_pt2(path: Path) -> ExportedProgram:
+@dataclass(frozen=True)
+class Request:
+    source: str
+    generates_text: bool
+    batch: int | None
+    length: int | None
+    recipe: Recipe | None
+
+
+def load_pt2(path: Path) -> ExportedProgram:
     if not path.is_file():
         raise ExportError(f"there is no file {path}")
     try:
         return torch.export.load(path)
     except Exception as error:
-        raise ExportError(f"{path} is not a program written by torch.export.save: {error}") from error
+        raise ExportError(
+            f"{path} is not a program written by torch.export.save, or has an operator that needs --plugin: {error}"
+        ) from error
 
 
-def export_source(
-    source: str, output: Path, partitioner: VulkanPartitioner, batch: int | None, length: int | None, progress: Progress
-) -> None:
+def import_files(paths: Sequence[Path]) -> list[ModuleType]:
+    """Run the Python files that a user names, such as one that registers an operator."""
+    modules = []
+    for path in paths:
+        spec = importlib.util.spec_from_file_location(f"vkdelegate_plugin_{path.stem}", path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise InputError(f"{path} is not a Python file")
+        modules.append(importlib.util.module_from_spec(spec))
+        try:
+            spec.loader.exec_module(modules[-1])
+        except VkDelegateError:
+            raise
+        except Exception as error:
+            raise InputError(f"{path} raised {type(error).__name__}: {error}") from error
+    return modules
+
+
+def export_source(request: Request, output: Path, settings: Settings, progress: Progress) -> None:
     check_destination(output)
+    source, appendix = request.source, {}
     if source.lower().endswith(".pt2") or Path(source).is_file():
-        if batch or length:
-            raise ExportError("a .pt2 file has its shapes already. Leave out --batch and --length")
+        if request.batch or request.length or request.generates_text:
+            raise ExportError("a .pt2 file has its inputs and shapes already. Leave out --batch, --length and --task")
         progress("Reading the program", 0, 0)
-        exported = _load_pt2(Path(source))
+        exported = load_pt2(Path(source))
+    elif request.generates_text:
+        if request.batch not in (None, 1):
+            raise ExportError("a language model generates one sequence at a time. Leave out --batch")
+        progress("Loading and tracing the model", 0, 0)
+        from vkdelegate.tools.language_models import capture_language_model
+
+        exported, text_model = capture_language_model(source, request.length, settings.precision)
+        appendix = text_model.as_appendix()
     else:
         progress("Loading and tracing the model", 0, 0)
         from vkdelegate.tools.pretrained import capture_pretrained
 
-        exported = capture_pretrained(source, batch or 1, length)
+        exported = capture_pretrained(source, request.batch or 1, request.length)
+    if request.recipe:
+        progress("Quantizing", 0, 0)
+        quantize_program(exported, request.recipe)
     progress("Lowering to Vulkan", 0, 0)
-    write_program(exported, output, partitioner)
+    write_program(exported, output, BasePartitioner(settings), appendix)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from vkdelegate.compiler.hooks import Hooks
 from vkdelegate.compiler.ir import Attention
@@ -10,7 +11,8 @@ from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-MAX_HEAD_SIZE = 128  # the smallest tile of this size fits the shared memory of every device
+MAX_HEAD_SIZE = 256  # the smallest tile of this size fits the shared memory of every device
+MAX_QUICK_HEAD_SIZE = 128
 MAX_KEYS = 32768
 
 
@@ -81,31 +83,45 @@ def candidates(job: Job) -> list[Variant]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
+def scoring(job: Job, hooks: Hooks, bias_width: int) -> tuple[dict[str, Dim | str], dict[str, Any]]:
+    """Define what attention_scores.glsl needs, and give its constants and options."""
+    root, (_, key, _, offset, *bias) = job.kernel.root.tensor, job.kernel.root.fields
+    assert isinstance(root, Attention)
+    hooks.load("load_offset", offset, 1)
+    if bias:
+        hooks.load("load_bias", bias[0], bias_width)
+    constants: dict[str, Dim | str] = {
+        "HEADS": root.shape[2],
+        "KEYS": key.shape[2],
+        "WINDOW": root.scoring.window,
+        "SCALE": literal(root.scoring.scale, "float32"),
+        "SOFTCAP": literal(root.scoring.softcap, "float32"),
+    }
+    options = {"is_causal": root.scoring.is_causal, "has_softcap": bool(root.scoring.softcap), "has_bias": bool(bias)}
+    return constants, options
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root, (query, key, value, *bias) = job.kernel.root.tensor, job.kernel.root.fields
+    root, (query, key, value, *_) = job.kernel.root.tensor, job.kernel.root.fields
     tiles = _tiling(job, variant)
-    assert tiles and isinstance(root, Attention)
+    assert tiles
     is_cooperative = variant.template == "attention_cooperative"
     for name, values in (("query", query), ("key", key), ("value", value)):
         hooks.load_vector(f"load_{name}", values, "float16" if is_cooperative else "float32")
-    if bias:
-        hooks.load("load_bias", bias[0], 8 if is_cooperative else 1)
+    constants, options = scoring(job, hooks, bias_width=8 if is_cooperative else 1)
     hooks.store(tiles.vector_elements)
-    constants: dict[str, Dim | str] = {
+    constants |= {
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
         "QUERIES": root.shape[1],
-        "HEADS": root.shape[2],
         "VALUE_SIZE": root.shape[3],
-        "KEYS": key.shape[2],
         "KEY_VECTORS": tiles.key_vectors,
         "VALUE_VECTORS": tiles.value_vectors,
         "REAL_KEY_VECTORS": key.shape[3] // tiles.vector_elements,
         "REAL_VALUE_VECTORS": value.shape[3] // tiles.vector_elements,
         "TILE_VECTORS": tiles.tile_vectors,
-        "SCALE": literal(root.scale, "float32"),
     }
-    options = {"is_causal": root.is_causal, "has_bias": bool(bias), "shuffle_span": job.shuffle_span(variant)}
+    options["shuffle_span"] = job.shuffle_span(variant)
     if is_cooperative:
         block = job.target.matrix_shape[0]
         chunks = variant["key_blocks"] * block * block // (8 * job.target.subgroup_size)

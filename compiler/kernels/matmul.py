@@ -1,17 +1,24 @@
-"""Tiled matmul and implicit-GEMM convolution, on matrix units or on plain multiply-adds."""
+"""Tiled matmul and implicit-GEMM convolution, on matrix units, integer dot products or plain multiply-adds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.ir import Field, IntegerMatmul, field
+from vkdelegate.compiler.kernels import matmul_register
 from vkdelegate.compiler.kernels.family import Job, Launch
-from vkdelegate.serialization.symbolic import ceil_div, upper
+from vkdelegate.compiler.scalar import Scalar, cast
+from vkdelegate.serialization.dtypes import BITS
+from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant, supported_variants
 
 _SMALL_SHARED_VECTORS = 1024
 _STEP_LATENCY = 512
+_OPERAND_DTYPES = {"matmul_cooperative": "float16", "matmul_shared": "float32", "matmul_integer": "int8"}
+_EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
 
 
 @dataclass(frozen=True)
@@ -31,11 +38,12 @@ class Tiling:
 def tiling(variant: Variant, target: Target) -> Tiling | None:
     """None if the variant does not fit the target."""
     is_cooperative = variant.template == "matmul_cooperative"
-    block, slices = target.matrix_shape if is_cooperative else (4, 4, 4), variant["slices"]
+    per_vector = 128 // BITS[_OPERAND_DTYPES[variant.template]]
+    block, slices = target.matrix_shape if is_cooperative else (4, 4, per_vector), variant["slices"]
     tile = tile_m, tile_n, tile_k = tuple(variant[f"tile_{axis}"] * size for axis, size in zip("mnk", block))
     grid = (variant["grid_m"], variant["grid_n"], slices)
     threads = math.prod(grid) * (target.subgroup_size if is_cooperative else 1)
-    step_vectors = tile_k // (8 if is_cooperative else 4)
+    step_vectors = tile_k // per_vector
     if threads > target.max_invocations or threads % step_vectors:
         return None
 
@@ -55,8 +63,9 @@ def estimated_time(variant: Variant, tiles: Tiling, sizes: tuple[int, ...], unit
     """In units of one loaded element. The weights were fitted on an H200 with benchmarks/sweep.py."""
     (batch, m, n, k), (tile_m, tile_n, tile_k) = sizes, tiles.tile
     multiply_add, result, start_up = (1 / 64, 8, 4096) if tiles.is_cooperative else (1 / 4, 0, 32768)
+    element = 1 / 4 if variant.template == "matmul_integer" else 1
     steps, area = math.ceil(k / tile_k), tile_m * tile_n
-    main_loop = steps * tile_k * (tile_m + tile_n + area * multiply_add)
+    main_loop = steps * tile_k * element * (tile_m + tile_n + area * multiply_add)
     epilogue = area * (result + variant["slices"] / 2)
     waves = math.ceil(batch * math.ceil(m / tile_m) * math.ceil(n / tile_n) / units)
     return float(waves * (start_up + main_loop + epilogue) + steps * _STEP_LATENCY)
@@ -65,22 +74,40 @@ def estimated_time(variant: Variant, tiles: Tiling, sizes: tuple[int, ...], unit
 def candidates(job: Job) -> list[Variant]:
     stage = job.kernel.root
     sizes = tuple(map(upper, (*stage.tensor.shape, stage.fields[0].shape[2])))
-    templates = ("matmul_cooperative", "matmul_shared") if stage.allows_half else ("matmul_shared",)
+    is_integer = isinstance(stage.tensor, IntegerMatmul)
+    # Half holds 8-bit codes exactly, and matrix units are several times faster than dot products.
+    allows_half = (is_integer and len(stage.fields) == 2 and sizes[3] <= _EXACT_DEPTH) or (
+        stage.allows_half and stage.tensor.dtype != "int32"
+    )
+    templates = ["matmul_cooperative"] * allows_half + ["matmul_integer" if is_integer else "matmul_shared"]
     ranks = {
-        variant: (preference, estimated_time(variant, tiles, sizes, job.target.compute_units))
+        variant: (preference, -len(variant.features), estimated_time(variant, tiles, sizes, job.target.compute_units))
         for preference, template in enumerate(templates)
         for variant in supported_variants(template, job.target)
         if (tiles := tiling(variant, job.target))
     }
-    return sorted(ranks, key=ranks.__getitem__)
+    tiled, in_registers = sorted(ranks, key=ranks.__getitem__), [] if is_integer else matmul_register.candidates(job)
+    has_matrix_units = any(variant.template == "matmul_cooperative" for variant in tiled)
+    return in_registers + tiled if job.target.register_tile_threads and not has_matrix_units else tiled + in_registers
+
+
+def _as_floats(codes: Field, scales: Sequence[Field] = ()) -> Field:
+    def element(at: tuple[Dim, ...]) -> Scalar:
+        value = cast(codes.at(at), "float32")
+        return value * scales[0].at((*at[:2], at[2] // (codes.shape[2] // scales[0].shape[2]))) if scales else value
+
+    return field(codes.shape, element)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    a, b = job.kernel.root.fields
-    (batch, m, n), k = job.kernel.root.tensor.shape, a.shape[2]
-    tiles = tiling(variant, job.target)
+    if variant.template == "matmul_register":
+        return matmul_register.launch(job, variant, hooks)
+    root, (a, b, *scales) = job.kernel.root.tensor, job.kernel.root.fields
+    (batch, m, n), k = root.shape, a.shape[2]
+    tiles, operand_dtype = tiling(variant, job.target), _OPERAND_DTYPES[variant.template]
     assert tiles
-    operand_dtype = "float16" if tiles.is_cooperative else "float32"
+    if isinstance(root, IntegerMatmul) and tiles.is_cooperative:
+        a, b, scales = _as_floats(a), _as_floats(b, scales), []
     hooks.load_vector("load_a", a, operand_dtype)
     hooks.load_vector("load_b", b, operand_dtype)
     width = max(job.vector_width(n), 4)
@@ -94,5 +121,14 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         "SHARED_VECTORS": tiles.shared_vectors,
         "WIDTH": width,
     }
+    if scales:
+        hooks.load("load_scale", scales[0], 1)
+        constants["GROUP_VECTORS"] = k // scales[0].shape[2] // 16
+    options = {
+        "passes": tiles.passes,
+        "is_grouped": bool(scales),
+        "sums_integers": root.dtype == "int32" and not tiles.is_cooperative,
+        "result_type": hooks.bindings.compute_type(root.dtype),
+    }
     groups = batch * ceil_div(m, tiles.tile[0]) * ceil_div(n, tiles.tile[1])
-    return Launch(groups, tiles.threads, 2 * upper(batch * m * n * k), constants, {"passes": tiles.passes})
+    return Launch(groups, tiles.threads, 2 * upper(batch * m * n * k), constants, options)

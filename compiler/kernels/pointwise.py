@@ -1,19 +1,21 @@
 """One thread for each vector of results, in the order in which they are stored."""
 
 from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.ir import Scatter
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.compiler.layout import index_at
-from vkdelegate.serialization.symbolic import ceil_div, upper
+from vkdelegate.serialization.symbolic import ceil_div, product, upper
 from vkdelegate.shaders.variants import Variant, supported_variants
 
 
 def candidates(job: Job) -> list[Variant]:
-    best = job.vector_width(job.kernel.root.tensor.numel)
+    best = job.vector_width(product(job.kernel.root.walked))
     return sorted(supported_variants("pointwise", job.target), key=lambda variant: variant["width"] != best)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root = job.kernel.root.tensor
-    hooks.store(variant["width"], (root.numel,), lambda at: index_at(at, root.shape, job.storages[root].order))
-    items = ceil_div(root.numel, variant["width"])
-    return Launch(ceil_div(items, PORTABLE_THREADS), PORTABLE_THREADS, upper(root.numel) * 16, {"ITEMS": items})
+    root, shape = job.kernel.root.tensor, job.kernel.root.walked
+    order, count = range(len(shape)) if isinstance(root, Scatter) else job.storages[root].order, product(shape)
+    hooks.store(variant["width"], (count,), lambda at: index_at(at, shape, order))
+    items = ceil_div(count, variant["width"])
+    return Launch(ceil_div(items, PORTABLE_THREADS), PORTABLE_THREADS, upper(count) * 16, {"ITEMS": items})

@@ -1,17 +1,23 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, on its own and over a cache."""
 
 import math
+from dataclasses import replace
+from functools import reduce as fold
 
-from vkdelegate.compiler.ir import Attention, Tensor, pointwise, unflatten
-from vkdelegate.compiler.kernels.attention import MAX_HEAD_SIZE, MAX_KEYS
+from vkdelegate.compiler.ir import Attention, Field, Scoring, Tensor, VectorAttention, pointwise, unflatten
+from vkdelegate.compiler.kernels.attention import MAX_HEAD_SIZE, MAX_KEYS, MAX_QUICK_HEAD_SIZE
 from vkdelegate.compiler.ops.common import At, aligned_rows, compute_dtype, convert, move_axis, read, reduce, reshape
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.normalization import normalize
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, op, select, where
+from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Shape, product, static, upper
+from vkdelegate.serialization.symbolic import Dim, Shape, product, static, upper
+
+_UNSPLIT_KEYS = 1024
+_KEYS_PER_SPLIT = 256
+_MAX_SPLITS = 8
 
 
 def _by_head(x: Tensor, leading: Shape) -> Tensor:
@@ -24,6 +30,82 @@ def _by_head(x: Tensor, leading: Shape) -> Tensor:
         return read(x, (*unflatten(at[0], batch), head, *at[2:]), x.dtype)
 
     return pointwise((product(batch), heads, *x.shape[-2:]), element)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring, offset: Dim, out: Shape
+) -> Tensor:
+    """`offset` is the position of the first query among the keys."""
+    dtype, leading, (queries, size), keys = compute_dtype(query.dtype), out[:-2], out[-2:], key.shape[-2]
+
+    def bias_at(at: At) -> Scalar:
+        assert mask
+        given = read(mask, at, mask.dtype)
+        return where(given, cast(0, dtype), -math.inf) if mask.dtype == "bool" else cast(given, dtype)
+
+    bias = mask and _by_head(pointwise((*leading, queries, keys), bias_at), leading)
+    q, k, v = (_by_head(aligned_rows(x), leading) for x in (query, key, value))
+    # Only the fused kernels can skip the empty part of a cache, which makes them worth it for larger heads.
+    largest_head = MAX_QUICK_HEAD_SIZE if offset == 0 and queries != 1 else MAX_HEAD_SIZE
+    is_small = all(isinstance(n, int) and 0 < n <= largest_head for n in (query.shape[-1], size))
+    if dtype != "float32" or not is_small or not 0 < upper(keys) <= MAX_KEYS:
+        values = _by_head(aligned_rows(move_axis(value, -1, -2)), leading)
+        return reshape(_from_matmuls(q, k, values, bias, scoring, offset), out)
+
+    others = (k.field, v.field, Field((1,), cast(offset, "int32")), *([bias.field] if bias else []))
+    (batch, heads), key_heads = q.shape[:2], {x.shape[-3] if x.rank > 2 else 1 for x in (key, value)}
+    if queries != 1:
+        return reshape(
+            move_axis(Attention((batch, queries, heads, size), dtype, (q.field, *others), scoring), 1, 2), out
+        )
+
+    # Each workgroup reads its query just once, so whatever computes the query need not be stored.
+    single = _by_head(query, leading) if query.shape[-1] == q.shape[-1] else q
+    group = heads // key_heads.pop() if len(key_heads) == 1 else 1
+    splits = 1 if upper(keys) <= _UNSPLIT_KEYS else min(upper(keys) // _KEYS_PER_SPLIT, _MAX_SPLITS)
+    shape = (batch, splits, heads, size if splits == 1 else v.shape[3] + 8)
+    parts = VectorAttention(shape, dtype, (single.field, *others), scoring, group if isinstance(group, int) else 1)
+    return reshape(parts if splits == 1 else _join_splits(parts, size), out)
+
+
+def _join_splits(parts: Tensor, size: Dim) -> Tensor:
+    batch, splits, heads, stored = parts.shape
+
+    def element(at: At) -> Scalar:
+        logarithms = [parts[at[0], split, at[1], stored - 8] for split in range(upper(splits))]
+        largest = fold(lambda a, b: op("max", a, b), logarithms)
+        weights = [op("exp", logarithm - largest) for logarithm in logarithms]
+        total = fold(
+            Scalar.__add__, (weight * parts[at[0], split, at[1], at[2]] for split, weight in enumerate(weights))
+        )
+        return where(op("eq", largest, -math.inf), 0, total / fold(Scalar.__add__, weights))
+
+    return pointwise((batch, heads, size), element)
+
+
+def _from_matmuls(q: Tensor, k: Tensor, values: Tensor, bias: Tensor | None, scoring: Scoring, offset: Dim) -> Tensor:
+    def batched(x: Tensor) -> Tensor:
+        return reshape(x, (product(x.shape[:2]), *x.shape[2:]))
+
+    products = reshape(multiply(batched(q), batched(k)), (*q.shape[:3], k.shape[2]))
+
+    def score(at: At) -> Scalar:
+        value, age = products[at] * scoring.scale, cast(offset + at[2] - at[3], "int32")
+        value = op("tanh", value / scoring.softcap) * scoring.softcap if scoring.softcap else value
+        value = value + (bias[at] if bias else 0)
+        value = where(age < scoring.window, value, -math.inf) if scoring.window else value
+        return where(age >= 0, value, -math.inf) if scoring.is_causal else value
+
+    scores = pointwise(products.shape, score)
+    weights, largest = normalize("softmax", scores, 1), reduce("max", scores, [3])
+    visible = pointwise(scores.shape, lambda at: where(op("eq", largest[at], -math.inf), 0, weights[at]))
+    return multiply(batched(aligned_rows(convert(visible, q.dtype))), batched(values))
+
+
+def default_scoring(query: Tensor, scale: float | None, is_causal: bool) -> Scoring:
+    if scale is None:
+        scale = 1 / math.sqrt(static(query.shape[-1], "the size of a head") or 1)
+    return Scoring(scale, is_causal)
 
 
 @lowers("scaled_dot_product_attention")
@@ -40,37 +122,19 @@ def attention(
 ) -> Tensor:
     if dropout:
         raise UnsupportedError("dropout draws random numbers; call eval() on the model")
-    if scale is None:
-        scale = 1 / math.sqrt(static(query.shape[-1], "the size of a head") or 1)
-    dtype, leading, (queries, size), keys = compute_dtype(out.dtype), out.shape[:-2], out.shape[-2:], key.shape[-2]
-    q, k = (_by_head(aligned_rows(x), leading) for x in (query, key))
+    return attend(query, key, value, mask, default_scoring(query, scale, is_causal), 0, out.shape)
 
-    def bias_at(at: At) -> Scalar:
-        assert mask
-        given = read(mask, at, mask.dtype)
-        return where(given, cast(0, dtype), -math.inf) if mask.dtype == "bool" else cast(given, dtype)
 
-    bias = mask and _by_head(pointwise((*leading, queries, keys), bias_at), leading)
-    head_sizes = (query.shape[-1], size)
-    is_small = all(isinstance(n, int) and 0 < n <= MAX_HEAD_SIZE for n in head_sizes) and 0 < upper(keys) <= MAX_KEYS
-    if dtype == "float32" and is_small:
-        operands = (q, k, _by_head(aligned_rows(value), leading), *([bias] if bias else []))
-        fused = Attention(
-            (q.shape[0], queries, q.shape[1], size), dtype, tuple(x.field for x in operands), scale, is_causal
-        )
-        return reshape(move_axis(fused, 1, 2), out.shape)
-
-    def batched(x: Tensor) -> Tensor:
-        return reshape(x, (product(x.shape[:2]), *x.shape[2:]))
-
-    products = reshape(multiply(batched(q), batched(k)), (*q.shape[:3], keys))
-
-    def score(at: At) -> Scalar:
-        biased = products[at] * scale + (bias[at] if bias else 0)
-        return select([at[2] - at[3]] if is_causal else [], biased, -math.inf)
-
-    scores = pointwise(products.shape, score)
-    weights, largest = normalize("softmax", scores, 1), reduce("max", scores, [3])
-    visible = pointwise(scores.shape, lambda at: where(op("eq", largest[at], -math.inf), 0, weights[at]))
-    values = _by_head(aligned_rows(move_axis(value, -1, -2)), leading)
-    return reshape(multiply(batched(aligned_rows(convert(visible, value.dtype))), batched(values)), out.shape)
+@lowers("vkdelegate::cached_attention")
+def cached_attention(
+    out: Value,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    start: Tensor,
+    scale: float | None,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    scoring = replace(default_scoring(query, scale, True), window=window, softcap=softcap)
+    return attend(query, keys, values, None, scoring, lookup(start[0,], keys.shape[-2]), out.shape)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from vkdelegate.compiler.ir import ROW_ALIGNMENT, Field, Reduce, Rows, Tensor, field, flatten, pointwise, unflatten
+from vkdelegate.compiler.ir import Field, Reduce, Rows, Tensor, field, flatten, pointwise, row_alignment, unflatten
 from vkdelegate.compiler.scalar import Number, Scalar, cast, identity, select, within
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from vkdelegate.serialization.symbolic import Dim, Expr, Shape, ceil_div, exact_divide, product, upper
@@ -107,9 +107,9 @@ def padded(x: Tensor, at: Sequence[Dim], fill: Scalar | Number = 0) -> Scalar:
 
 def aligned_rows(x: Tensor) -> Tensor:
     """`x` with its last axis padded by zeros to whole vectors, and contiguous in memory."""
-    length = x.shape[-1]
-    if exact_divide(length, ROW_ALIGNMENT) is None:
-        length = ceil_div(length, ROW_ALIGNMENT) * ROW_ALIGNMENT
+    length, multiple = x.shape[-1], row_alignment(x)
+    if exact_divide(length, multiple) is None:
+        length = ceil_div(length, multiple) * multiple
     values = field((*x.shape[:-1], length), lambda at: select([x.shape[-1] - 1 - at[-1]], x[at], 0))
     return Rows(values.shape, x.dtype, (values,))
 

@@ -17,6 +17,7 @@ from vkdelegate.compiler.ops.common import (
     permute,
     reshape,
 )
+from vkdelegate.compiler.ops.integer import as_quantized, fits_integers, is_symmetric, multiply_codes
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.scalar import Scalar, cast, select, within
@@ -73,13 +74,28 @@ def convolution(
     if is_depthwise and rank <= 2 and upper(window.taps[-1]) <= MAX_TAPS_X and compute_dtype(x.dtype) == "float32":
         result = _depthwise(x, weight, window, out.shape)
     else:
-        result = _implicit_gemm(x, weight, window, out.shape)
+        result = _integer_gemm(x, weight, window, out.shape) or multiply(*_operands(x, weight, window, out.shape, 0))
+        result = reshape(permute(result, (1, 0, 2)), (out.shape[0], *out.shape[2:], out.shape[1]))
     if bias is not None:
         result = elementwise(result.shape, result.dtype, lambda a, b: a + b, result, bias)
     return move_axis(result, -1, 1)
 
 
-def _implicit_gemm(x: Tensor, weight: Tensor, window: _Window, shape: Shape) -> Tensor:
+def _integer_gemm(x: Tensor, weight: Tensor, window: _Window, shape: Shape) -> Tensor | None:
+    """On the codes, if the input has one scale and the weights one for each output channel."""
+    a, b = as_quantized(x), as_quantized(weight)
+    if not a or not b or not a.is_uniform_from(0) or not b.is_uniform_from(2) or not is_symmetric(b):
+        return None
+    if not fits_integers(product(weight.shape[2:])):
+        return None
+    # The code of 0.0 is the zero point, so that is what pads.
+    windows, filters = _operands(a.codes, b.codes, window, shape, cast(a.zero(()), "int8"))
+    sums = multiply_codes(windows, filters, lambda _: a.zero(()))
+    return pointwise(sums.shape, lambda at: sums[at] * (a.scale(()) * b.scale((at[0], at[2]))))
+
+
+def _operands(x: Tensor, weight: Tensor, window: _Window, shape: Shape, fill: Scalar | int) -> tuple[Tensor, Tensor]:
+    """The windows as [group, pixel, depth], and the weights as [group, output channel, depth]."""
     groups, outputs, inputs = weight.shape[:3]
     pixels = (shape[0], *shape[2:])
     source = move_axis(move_axis(reshape(x, (x.shape[0], groups, inputs, *x.shape[2:])), 2, -1), 1, -2)
@@ -94,12 +110,11 @@ def _implicit_gemm(x: Tensor, weight: Tensor, window: _Window, shape: Shape) -> 
         (image, *pixel), step = unflatten(at[1], pixels), unflatten(at[2], depth)
         channel, tap = (step[0], step[1:]) if unfolds else (step[-1], step[:-1])
         place, conditions = window.source(pixel, tap, x.shape[2:])
-        return select(conditions, source[(image, *place, at[0], channel)], 0)
+        return select(conditions, source[(image, *place, at[0], channel)], fill)
 
     a = pointwise((groups, product(pixels), product(depth)), element)
     b = reshape(weight, (groups, outputs, product(depth)))
-    result = multiply(aligned_rows(a), aligned_rows(b)) if unfolds else multiply(a, b)
-    return reshape(permute(result, (1, 0, 2)), (*pixels, groups * outputs))
+    return (aligned_rows(a), aligned_rows(b)) if unfolds else (a, b)
 
 
 def _planar(values: Sequence[_Size], missing: _Size) -> tuple[_Size, _Size]:

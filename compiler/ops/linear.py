@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from vkdelegate.compiler.ir import Matmul, Tensor
+from vkdelegate.compiler.kernels import matvec
 from vkdelegate.compiler.ops.common import (
     At,
     aligned_rows,
@@ -11,6 +12,8 @@ from vkdelegate.compiler.ops.common import (
     reduce_field,
     reshape,
 )
+from vkdelegate.compiler.ops.integer import integer_linear
+from vkdelegate.compiler.ops.matvec import multiply_vector
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.scalar import Number, Scalar, cast
 from vkdelegate.serialization.graph import Value
@@ -24,6 +27,8 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     (batch, m, k), n, dtype = a.shape, b.shape[1], compute_dtype(a.dtype)
     if k == 0:
         return full((batch, m, n), 0, dtype)
+    if dtype == "float32" and m == 1 and n != 1 and upper(k) <= matvec.MAX_DEPTH:
+        return multiply_vector(a, b)
     if dtype == "float32" and 1 not in (m, n) and upper(k) <= _MAX_TILED_DEPTH:
         return Matmul((batch, m, n), dtype, (a.field, b.field))
 
@@ -35,8 +40,12 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
     """[..., k] times [n, k]."""
-    a, b = aligned_rows(x), aligned_rows(weight)
-    result = multiply(reshape(a, (1, product(x.shape[:-1]), a.shape[-1])), reshape(b, (1, *b.shape)))
+    rows = product(x.shape[:-1])
+    # One row is bound by reading the weights, so integer arithmetic would gain nothing.
+    result = None if rows == 1 else integer_linear(reshape(x, (rows, x.shape[-1])), weight)
+    if result is None:
+        a, b = aligned_rows(x), aligned_rows(weight)
+        result = multiply(reshape(a, (1, rows, a.shape[-1])), reshape(b, (1, *b.shape)))
     return reshape(result, (*x.shape[:-1], weight.shape[0]))
 
 

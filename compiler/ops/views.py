@@ -54,14 +54,14 @@ def _from_start(index: Dim, size: Dim) -> Dim:
     return index + size if upper(index) < 0 else index
 
 
-def _slice_start(start: Dim | None, size: Dim) -> Dim:
+def slice_start(start: Dim | None, size: Dim) -> Dim:
     return minimum(maximum(_from_start(start or 0, size), 0), size)
 
 
 @lowers(*views("slice.Tensor"))
 def slice_(out: Value, x: Tensor, dim: int, start: Dim | None, _end: object, step: Dim) -> Tensor:
     dim %= x.rank
-    first = _slice_start(start, x.shape[dim])
+    first = slice_start(start, x.shape[dim])
     return pointwise(out.shape, lambda at: x[replaced(at, dim, first + at[dim] * step)])
 
 
@@ -107,7 +107,7 @@ def slice_scatter(
     dim %= x.rank
 
     def element(at: At) -> Scalar:
-        distance = at[dim] - _slice_start(start, x.shape[dim])
+        distance = at[dim] - slice_start(start, x.shape[dim])
         conditions = (*within(distance // step, source.shape[dim]), -(distance % step))
         return select(conditions, cast(source[replaced(at, dim, distance // step)], x.dtype), x[at])
 

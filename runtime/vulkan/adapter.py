@@ -89,10 +89,22 @@ class Adapter:
 
     @cached_property
     def can_require_subgroup_size(self) -> bool:
+        """Whether there are several sizes, and a pipeline can choose."""
         if "size_control" not in self._switches:
             return False
-        stages = self._query("Properties", "SubgroupSizeControlProperties").requiredSubgroupSizeStages
-        return bool(stages & api().VK_SHADER_STAGE_COMPUTE_BIT)
+        sizes = self._query("Properties", "SubgroupSizeControlProperties")
+        is_in_compute = sizes.requiredSubgroupSizeStages & api().VK_SHADER_STAGE_COMPUTE_BIT
+        return bool(is_in_compute and sizes.minSubgroupSize != sizes.maxSubgroupSize)
+
+    def _max_invocations(self, subgroup_size: int) -> int:
+        limits = [
+            self.properties.limits.maxComputeWorkGroupInvocations,
+            self.properties.limits.maxComputeWorkGroupSize[0],
+        ]
+        if subgroup_size and self.can_require_subgroup_size:
+            sizes = self._query("Properties", "SubgroupSizeControlProperties")
+            limits.append(max(subgroup_size * sizes.maxComputeWorkgroupSubgroups, Target.max_invocations))
+        return int(min(limits))
 
     def _subgroup_size(self) -> int:
         """The size that a pipeline is sure to get, or 0 if there is none or shuffles are missing."""
@@ -149,7 +161,7 @@ class Adapter:
         }
         return Target(
             features=tuple(name for name, is_offered in offered.items() if is_offered),
-            max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+            max_invocations=self._max_invocations(subgroup_size),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             # Shaders address elements with 32-bit signed integers.
             max_buffer_range=min(limits.maxStorageBufferRange, (1 << 31) - 1),

@@ -50,7 +50,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
   [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) outputs[d] = Sums(0.0);
   float largest = -INFINITY, sum = 0.0;
 
-  for (int first_key = 0; first_key < end; first_key += COLUMNS) {
+  for (int first_key = begin; first_key < end; first_key += COLUMNS) {
     barrier();
     share_key(0);
     share_value(VALUES_BASE);
@@ -74,7 +74,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
     const int own_key = first_key + split_start + first_chunk * 8;
     float s[CHUNKS][8];
     [[unroll]] for (int c = 0; c < CHUNKS; c++) read_chunk(row, first_chunk + c, s[c]);
-    EACH_SCORE s[c][i] *= SCALE;
+    EACH_SCORE s[c][i] = score(s[c][i]);
 {% if has_bias %}
     float bias[CHUNKS][8];
 {% for c in range(chunks) %}
@@ -82,8 +82,8 @@ void read_chunk(int row, int chunk, out float values[8]) {
 {% endfor %}
     EACH_SCORE s[c][i] += bias[c][i];
 {% endif %}
-    // Only the last block of keys, and one on the diagonal, has any to hide.
-    if (!is_visible(first_query, first_key + COLUMNS - 1)) {
+    // Only the last block of keys, and one on the diagonal or the window's edge, has any to hide.
+    if (!is_visible(first_query, first_key + COLUMNS - 1) || (WINDOW > 0 && !is_visible(first_query + ROWS - 1, first_key))) {
       EACH_SCORE s[c][i] = is_visible(query, own_key + c * 8 + i) ? s[c][i] : -INFINITY;
     }
     float new_largest = largest;

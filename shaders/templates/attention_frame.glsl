@@ -30,16 +30,18 @@ void share_{{ name }}(int base) {
 #define VALUE_ROW (VALUE_VECTORS + 1)
 
 shared uvec4 tile[TILE_VECTORS];
+int end;  // of the keys that any of the workgroup's queries sees
+
+{% include "attention_scores.glsl" %}
 
 {{ loader("query", "ROWS", "KEY_VECTORS", "REAL_KEY_VECTORS", "QUERIES") }}
-{{ loader("key", "COLUMNS", "KEY_VECTORS", "REAL_KEY_VECTORS", "KEYS") }}
-{{ loader("value", "COLUMNS", "VALUE_VECTORS", "REAL_VALUE_VECTORS", "KEYS") }}
+{{ loader("key", "COLUMNS", "KEY_VECTORS", "REAL_KEY_VECTORS", "end") }}
+{{ loader("value", "COLUMNS", "VALUE_VECTORS", "REAL_VALUE_VECTORS", "end") }}
 
-bool is_visible(int query, int key) { return (KEYS % COLUMNS == 0 || key < KEYS){{ " && key <= query" if is_causal else "" }}; }
-
-// A row that is hidden so far has no maximum to subtract, and in the end gives zeros, as in PyTorch.
-float reference(float largest) { return largest == -INFINITY ? 0.0 : largest; }
-float normalizer(float sum) { return sum == 0.0 ? 0.0 : 1.0 / sum; }
+bool is_visible(int query, int key) {
+  const bool is_whole = {{ "false" if is_causal else "KEYS % COLUMNS == 0" }};
+  return (is_whole || key < end_of_keys(query)) && key >= start_of_keys(query);
+}
 
 {% block core %}{% endblock %}
 {% endblock %}
@@ -48,11 +50,13 @@ float normalizer(float sum) { return sum == 0.0 ? 0.0 : 1.0 / sum; }
   const int blocks = ceil_div(QUERIES, ROWS);
   const int first_query = umod(group, blocks) * ROWS;
   const int head = umod(udiv(group, blocks), HEADS), batch = udiv(group, blocks * HEADS);
-  const int end = {{ "min(KEYS, first_query + ROWS)" if is_causal else "KEYS" }};
+  start_attention();
+  const int begin = udiv(start_of_keys(first_query), COLUMNS) * COLUMNS;
+  end = end_of_keys(min(first_query + ROWS, QUERIES) - 1);
 
   fetch_query(batch, head, first_query);
-  fetch_key(batch, head, 0);
-  fetch_value(batch, head, 0);
+  fetch_key(batch, head, begin);
+  fetch_value(batch, head, begin);
   share_query(0);
   barrier();
 {% block attend %}{% endblock %}

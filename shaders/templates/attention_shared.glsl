@@ -23,7 +23,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
   }
   vec4 largest = vec4(-INFINITY), sum[1] = vec4[](vec4(0.0));
 
-  for (int first_key = 0; first_key < end; first_key += COLUMNS) {
+  for (int first_key = begin; first_key < end; first_key += COLUMNS) {
     share_key(KEYS_BASE);
     barrier();
     fetch_key(batch, head, first_key + COLUMNS);
@@ -49,7 +49,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
 {% if has_bias %}
         load_bias(batch, head, min(query + r, QUERIES - 1), min(key, KEYS - 1), bias);
 {% endif %}
-        s[j][r] = is_visible(query + r, key) ? s[j][r] * SCALE + bias[0] : -INFINITY;
+        s[j][r] = is_visible(query + r, key) ? score(s[j][r]) + bias[0] : -INFINITY;
       }
       new_largest[0] = max(new_largest[0], s[j]);
     }

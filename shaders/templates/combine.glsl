@@ -1,25 +1,31 @@
 {# Defines `name(inout type value[count])`, which leaves each of `lanes` threads with the combination of all
-   their values. The threads are `stride` apart, and every thread of the workgroup must call it. #}
+   their values. The threads are `stride` apart, and every thread of the workgroup must call it. Neighbours
+   exchange by shuffles, and the rest through shared memory, up to 16 at a time. #}
 {% macro define(name, type, count, lanes, stride, combination, shuffle_span) %}
-{% set uses_shared = lanes > 1 and lanes * stride > shuffle_span %}
-{% if uses_shared %}
+{% set shuffled = [[shuffle_span // stride, 1] | max, lanes] | min %}
+{% if shuffled < lanes %}
 shared {{ type }} {{ name }}_exchange[{{ count }}][THREADS];
 {% endif %}
 void {{ name }}(inout {{ type }} value[{{ count }}]) {
-{% for step in range(10) if 2 ** step < lanes %}
-{% set distance = stride * 2 ** step %}
-{% if distance >= shuffle_span %}
+{% for step in range(10) if 2 ** step < shuffled %}
+  [[unroll]] for (int i = 0; i < {{ count }}; i++) {
+    const {{ type }} a = value[i], b = subgroupShuffleXor(a, {{ stride * 2 ** step }}u);
+    value[i] = {{ combination }};
+  }
+{% endfor %}
+{% for step in range(3) if shuffled * 16 ** step < lanes %}
+{% set distance = stride * shuffled * 16 ** step %}
+{% set partners = [16, lanes * stride // distance] | min %}
   barrier();
   [[unroll]] for (int i = 0; i < {{ count }}; i++) {{ name }}_exchange[i][thread] = value[i];
   barrier();
-{% endif %}
   [[unroll]] for (int i = 0; i < {{ count }}; i++) {
-{% if distance >= shuffle_span %}
-    const {{ type }} a = value[i], b = {{ name }}_exchange[i][thread ^ {{ distance }}];
-{% else %}
-    const {{ type }} a = value[i], b = subgroupShuffleXor(a, {{ distance }}u);
-{% endif %}
-    value[i] = {{ combination }};
+    const int first = thread & ~{{ distance * (partners - 1) }};
+    value[i] = {{ name }}_exchange[i][first];
+    [[unroll]] for (int n = 1; n < {{ partners }}; n++) {
+      const {{ type }} a = value[i], b = {{ name }}_exchange[i][first + n * {{ distance }}];
+      value[i] = {{ combination }};
+    }
   }
 {% endfor %}
 }

@@ -14,10 +14,18 @@
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_KHR_shader_subgroup_shuffle : require
 {% endif %}
-{% if "cooperative_matrix" in features %}
+{% if "float16" in features %}
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+{% endif %}
+{% if "int64" in features %}
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+{% endif %}
+{% if "cooperative_matrix" in features %}
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_cooperative_matrix : require
+{% endif %}
+{% if "integer_dot" in features %}
+#extension GL_EXT_spirv_intrinsics : require
 {% endif %}
 {% if "special_floats" in features %}
 {% include "special_floats.glsl" %}

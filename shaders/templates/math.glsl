@@ -40,6 +40,15 @@ float round_to_bfloat(float x) {
   return isnan(x) ? NAN : uintBitsToFloat((bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u);
 }
 
+// Rounded as a CPU rounds it. Halves of 12 bits multiply exactly, which gives the quotient's exact remainder.
+float exact_div(float a, float b) {
+  precise float q = a / b;
+  const vec2 high = uintBitsToFloat(floatBitsToUint(vec2(q, b)) & 0xFFFFF000u);
+  precise vec2 low = vec2(q, b) - high;
+  precise float rest = a - high.x * high.y - high.x * low.y - low.x * high.y - low.x * low.y, better = q + rest / b;
+  return isnan(better) || isinf(better) ? q : better;
+}
+
 float exact_exp(float x) { return isnan(x) ? x : x > 88.72284 ? INFINITY : x < -104.0 ? 0.0 : exp(x); }
 
 float sigmoid(float x) {

@@ -1,4 +1,4 @@
-{# C[g, m, n] = sum over k of A[g, m, k] * B[g, n, k]: the loader and the epilogue that both cores share.
+{# C[g, m, n] = sum over k of A[g, m, k] * B[g, n, k]: the loader and the epilogue that the cores share.
 
    A workgroup owns a TILE_M x TILE_N tile and walks K in steps. Its workers (subgroups or threads, as the
    core decides) form a GRID_M x GRID_N x SLICES grid. Slices split each step's K between them, which keeps
@@ -23,6 +23,20 @@
 // Holds the rows of A and then of B, and in the end the results. The unit everywhere is 16 bytes. A second
 // copy would save a barrier, but lets fewer workgroups run at once, which costs more.
 shared uvec4 tile[SHARED_VECTORS];
+
+{% if sums_integers %}
+#define Sum int
+#define Sum4 ivec4
+#define sums_from_bits ivec4
+#define sums_to_bits uvec4
+{% else %}
+#define Sum float
+#define Sum4 vec4
+#define sums_from_bits uintBitsToFloat
+#define sums_to_bits floatBitsToUint
+{% endif %}
+
+ivec3 corner;  // the batch, the first column and the first vector of K that `tile` holds
 
 int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row) * RESULT_ROW + udiv(column, 4); }
 
@@ -64,13 +78,13 @@ void store_results(int batch, int first_m, int first_n, int round) {
   if ((PASS_ROWS * columns) % THREADS != 0 && item >= PASS_ROWS * columns) return;
   const int row = min(udiv(item, columns), M - 1 - first_m);
   const int column = min(umod(item, columns), udiv(N - 1 - first_n, WIDTH)) * WIDTH;
-  float values[WIDTH];
+  {{ result_type }} values[WIDTH];
   [[unroll]] for (int part = 0; part < WIDTH / 4; part++) {
-    vec4 sum = uintBitsToFloat(tile[result_at(0, row, column) + part]);
+    Sum4 sum = sums_from_bits(tile[result_at(0, row, column) + part]);
     [[unroll]] for (int slice = 1; slice < SLICES; slice++) {
-      sum += uintBitsToFloat(tile[result_at(slice, row, column) + part]);
+      sum += sums_from_bits(tile[result_at(slice, row, column) + part]);
     }
-    [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = sum[i];
+    [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = {{ result_type }}(sum[i]);
   }
   store(batch, first_m + row, udiv(first_n + column, WIDTH), values);
 }
@@ -97,6 +111,7 @@ void store_results(int batch, int first_m, int first_n, int round) {
       share(a{{ slot }}, b{{ slot }});
       barrier();
       if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, a{{ slot }}, b{{ slot }});
+      corner = ivec3(batch, first_n, step * STEP_VECTORS);
       multiply();
       barrier();
       step++;

@@ -42,9 +42,28 @@ class Decoder(nn.Module):
         return x
 
 
+class Scatters(nn.Module):
+    """`latest` can change in place, even at a repeated index. `both` cannot, since its old contents are read."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("latest", "both"):
+            self.register_buffer(name, torch.randn(3, 8))
+
+    def forward(self, x, index):
+        before = self.both.sum(0)
+        self.latest[index] = x
+        self.both[index] = x
+        return self.latest + before, self.both * 2
+
+
 @pytest.mark.parametrize(
     "model,step",
-    [(Accumulator, lambda _: (torch.randn(3),)), (Decoder, lambda n: (torch.randn(1, 16), torch.tensor([n])))],
+    [
+        (Scatters, lambda n: (torch.randn(3, 8), torch.tensor([n % 3, -1, n % 3]))),
+        (Accumulator, lambda _: (torch.randn(3),)),
+        (Decoder, lambda n: (torch.randn(1, 16), torch.tensor([n]))),
+    ],
 )
 def test_state_lives_on_the_device_until_reset(model, step):
     model = model()

@@ -24,7 +24,7 @@ def test_either_compiler_alone_is_enough(compiler, tmp_path, monkeypatch):
     for template in CASES:
         assert case(template).plan().shaders
     case("norm").check()
-    with pytest.raises(ToolchainError, match=r"2 void main\(\) \{ oops; \}"):
+    with pytest.raises(ToolchainError, match=r"line 2: void main\(\) \{ oops; \}"):
         find_toolchain(Target()).compile(["#version 450\nvoid main() { oops; }"])
 
 

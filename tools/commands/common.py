@@ -42,6 +42,9 @@ Precision = Annotated[PrecisionChoice, typer.Option(help="fp16 stores in half.")
 KeepFp32 = Annotated[
     list[str] | None, typer.Option("--keep-fp32", help="A module's path or class to keep in single under fp16.")
 ]
+Plugins = Annotated[
+    list[Path] | None, typer.Option("--plugin", help="A Python file to run first, which registers an operator.")
+]
 Timeout = Annotated[float, typer.Option(help="Seconds until a run fails.")]
 MethodName = Annotated[str, typer.Option("--method", help="The method to run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]

@@ -1,5 +1,6 @@
 """`export` and `inspect`."""
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +12,23 @@ from vkdelegate.tools.commands import common
 from vkdelegate.tools.summary import MethodSummary
 
 
+class Task(str, Enum):
+    TEXT_GENERATION = "text-generation"
+
+
+class RecipeChoice(str, Enum):
+    INT8 = "int8"
+    INT4 = "int4"
+    INT8_ACTIVATIONS_INT4 = "8da4w"
+
+
 def export(
     source: Annotated[str, typer.Argument(help="A torch.export .pt2 file, or a Hugging Face model's name or folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
     precision: common.Precision = common.PrecisionChoice.FP32,
+    task: Annotated[Task | None, typer.Option(help="Export a causal model with its cache and tokenizer.")] = None,
+    quantize: Annotated[RecipeChoice | None, typer.Option(help="For the linear and embedding layers.")] = None,
+    keep_fp32: common.KeepFp32 = None,
     batch: Annotated[int | None, typer.Option(min=1, help="The largest batch; 1 by default.")] = None,
     length: Annotated[
         int | None, typer.Option(min=1, help="The most tokens, an image's side or a sound's length.")
@@ -22,21 +36,20 @@ def export(
     target: Annotated[list[str] | None, typer.Option(help=f"Also store a plan for {common.TARGET_NAMES}.")] = None,
     storage: common.Storage = None,
     compiler: common.Compiler = None,
+    plugins: common.Plugins = None,
     as_json: common.Json = False,
 ) -> None:
     """Export a model to a .pte file."""
     with common.needing_torch("exporting"), console.progress() as progress:
         progress("Importing PyTorch", 0, 0)
-        from vkdelegate.partitioner import VulkanPartitioner
-        from vkdelegate.tools.exporting import export_source
+        from vkdelegate.backend.settings import make_settings
+        from vkdelegate.tools.exporting import Request, export_source, import_files
 
-        partitioner = VulkanPartitioner(
-            precision=precision.value,
-            targets=target or (),
-            storage=common.storage_kind(storage) or "buffer",
-            compiler=compiler,
-        )
-        export_source(source, output, partitioner, batch, length, progress)
+        import_files(plugins or ())
+        kind = common.storage_kind(storage) or "buffer"
+        settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or ())
+        request = Request(source, task is not None, batch, length, quantize.value if quantize else None)
+        export_source(request, output, settings, progress)
     _report_file(ProgramFile(output), as_json, is_brief=True)
 
 

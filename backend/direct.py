@@ -1,0 +1,45 @@
+"""Makes a graph straight from an exported program, without ExecuTorch's slower passes, to run at once."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from torch import fx
+from torch.export import ExportedProgram
+
+from vkdelegate.backend.numbers import numbers_to_tensors
+from vkdelegate.backend.partitioning import kept_whole
+from vkdelegate.backend.preprocess import build_graph
+from vkdelegate.backend.settings import Settings
+from vkdelegate.compiler.ops import LOWERINGS
+from vkdelegate.serialization.graph import Graph, decode_graph, encode_graph
+
+
+@dataclass(frozen=True)
+class DirectGraph:
+    graph: Graph
+    weights: dict[str, memoryview]
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    table = torch.export.default_decompositions()
+    # ExecuTorch keeps torchao's operators whole by itself.
+    affine = (
+        op for node in program.graph.nodes if str(op := node.target).startswith("torchao.") and str(op) in LOWERINGS
+    )
+    for op in (*kept_whole(), *affine):
+        table.pop(op, None)
+    program = numbers_to_tensors(program).run_decompositions(table)
+    for node in list(program.graph.nodes):
+        if "_assert" in str(node.target):
+            program.graph.erase_node(node)
+    return program
+
+
+def direct_graph(decomposed: ExportedProgram, settings: Settings, elsewhere: Collection[fx.Node] = ()) -> DirectGraph:
+    """The results of the nodes that run `elsewhere` become further inputs."""
+    store = NamedDataStore()
+    graph = decode_graph(encode_graph(build_graph(decomposed, settings, store, elsewhere=elsewhere)))
+    stored = store.get_named_data_store_output()
+    return DirectGraph(graph, {key: memoryview(stored.buffers[at.buffer_index]) for key, at in stored.pte_data.items()})

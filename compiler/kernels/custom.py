@@ -1,0 +1,47 @@
+"""A user's own shader, between generated hooks."""
+
+from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.ir import Custom, unflatten
+from vkdelegate.compiler.kernels.family import Job, Launch
+from vkdelegate.serialization.symbolic import Dim, Shape, product, upper
+from vkdelegate.shaders.dtypes import literal
+from vkdelegate.shaders.variants import Variant
+
+_WORK_PER_ELEMENT = 64  # a guess: only the shader's author knows
+
+
+def candidates(job: Job) -> list[Variant]:
+    root = job.kernel.root.tensor
+    assert isinstance(root, Custom)
+    return [
+        Variant("custom", (("number", number),), frozenset(variant.features))
+        for number, variant in enumerate(root.variants)
+        if set(variant.features) <= set(job.target.features) and variant.threads <= job.target.max_invocations
+    ]
+
+
+def _sizes(name: str, shape: Shape) -> dict[str, Dim | str]:
+    return {f"{name}_numel": product(shape), **{f"{name}_size{axis}": size for axis, size in enumerate(shape)}}
+
+
+def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
+    root = job.kernel.root.tensor
+    assert isinstance(root, Custom)
+    chosen, compute_type = root.variants[variant["number"]], hooks.bindings.compute_type
+    constants: dict[str, Dim | str] = {}
+    inputs = []
+    for name, values in zip(root.names, job.kernel.root.fields):
+        hooks.load_flat(f"fetch_{name}", values)
+        constants |= _sizes(name, values.shape)
+        inputs.append((name, compute_type(values.body.dtype)))
+    for name, number in root.numbers:
+        dtype = "bool" if isinstance(number, bool) else "float32" if isinstance(number, float) else "int32"
+        constants[f"arg_{name}"] = literal(number, dtype) if isinstance(number, int | float) else number
+    names = ["out"] if len(root.results) == 1 else [f"out{number}" for number in range(len(root.results))]
+    for name, (shape, _) in zip(names, root.results):
+        constants |= _sizes(name, shape)
+    hooks.store(1, (root.numel,), lambda at: unflatten(at, root.shape))
+    outputs = [(name, compute_type(dtype)) for name, (_, dtype) in zip(names, root.results)]
+    options = {"source": chosen.source, "inputs": inputs, "outputs": outputs, "stored": names[root.number]}
+    elements = sum(upper(product(item.shape)) for item in root.fields) + upper(root.numel)
+    return Launch(chosen.groups, chosen.threads, elements * _WORK_PER_ELEMENT, constants, options)

@@ -1,0 +1,18 @@
+// What every attention kernel shares: which keys a query sees, and how a product becomes a score.
+int offset;  // the position of the first query among the keys
+
+void start_attention() {
+  int loaded[1];
+  load_offset(0, loaded);
+  offset = loaded[0];
+}
+
+int start_of_keys(int query) { return WINDOW > 0 ? max(offset + query - WINDOW + 1, 0) : 0; }
+int end_of_keys(int query) { return {{ "min(KEYS, offset + query + 1)" if is_causal else "KEYS" }}; }
+
+float score(float product) { return {{ "SOFTCAP * exact_tanh(product * SCALE / SOFTCAP)" if has_softcap else "product * SCALE" }}; }
+
+// A row that is hidden so far has no maximum to subtract, and in the end gives zeros, as in PyTorch.
+float reference(float largest) { return largest == -INFINITY ? 0.0 : largest; }
+float normalizer(float sum) { return sum == 0.0 ? 0.0 : 1.0 / sum; }
+

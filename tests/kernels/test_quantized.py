@@ -1,0 +1,136 @@
+"""The recipes that users type, against PyTorch's run of the same quantized model."""
+
+import copy
+
+import pytest
+import torch
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
+from torch import nn
+from torch.export import Dim
+from torchao import quantization as ao
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from support import TOLERANCE, Traced, assert_matches, device_target, exported_bytes, minimum_target
+from vkdelegate.runtime import load
+from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.plan import Role
+from vkdelegate.serialization.pte import ProgramFile
+
+ROWS = ({0: Dim("rows", max=500)},)
+RECIPES = {
+    "int4": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
+    "int4 by channel": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerAxis(0)),
+    "int4 with zero points": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC),
+    "int8": lambda: ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0)),
+    "Int8WeightOnly": ao.Int8WeightOnlyConfig,
+    "Int8WeightOnly by group": lambda: ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)),
+    "8da4w": lambda: ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)),
+    "8da8w": lambda: ao.Int8DynamicActivationIntxWeightConfig(torch.int8, ao.PerAxis(0)),
+    "Int8DynamicActivationInt8Weight": ao.Int8DynamicActivationInt8WeightConfig,
+}
+
+
+def quantized(model, recipe):
+    model = copy.deepcopy(model)
+    ao.quantize_(model, RECIPES[recipe](), lambda module, _: isinstance(module, nn.Linear))
+    weights_only = RECIPES["int4" if recipe == "8da4w" else recipe]()
+    ao.quantize_(model, weights_only, lambda module, _: isinstance(module, nn.Embedding))
+    return model
+
+
+def lasting_weight_bytes(plan):
+    used = {plan.buffers[item.buffer] for dispatch in plan.dispatches for item in dispatch.bindings}
+    return sum(buffer.size for buffer in used if buffer.role in (Role.WEIGHT, Role.PACKED))
+
+
+def check_rows(model, precision, tolerance=None):
+    """One row is also compiled by itself, since it then has a kernel of its own."""
+    many = Traced(model, torch.randn(7, 96), dynamic=ROWS, precision=precision)
+    one = Traced(model, torch.randn(1, 96), precision=precision)
+    for target in (device_target(), minimum_target()):
+        many.check((torch.randn(1, 96),), (torch.randn(500, 96),), target=target, tolerance=tolerance)
+        one.check(target=target, tolerance=tolerance)
+    return many, one
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipe_at_1_7_and_500_rows(recipe):
+    many, one = check_rows(quantized(nn.Sequential(nn.Linear(96, 37)), recipe), "fp32")
+    assert max(lasting_weight_bytes(traced.plan()) for traced in (many, one)) < 96 * 37 * (
+        0.9 if "4" in recipe else 1.4
+    )
+    if "da" in recipe or "Dynamic" in recipe:
+        plan = many.plan(device_target().without("cooperative_matrix"))
+        assert ("integer_dot" in plan.needs.features) == ("integer_dot" in device_target().features)
+
+
+@pytest.mark.parametrize("recipe", ["int4", "8da4w"])
+def test_recipe_in_fp16(recipe):
+    check_rows(quantized(nn.Sequential(nn.Linear(96, 37)), recipe), "fp16")
+
+
+@pytest.mark.parametrize("recipe", ["8da4w", "8da8w"])
+def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
+    traced, target = Traced(quantized(nn.Sequential(nn.Linear(320, 40)), recipe), torch.randn(9, 320)), device_target()
+    with_it, without = (
+        traced.run(target=target.without("cooperative_matrix", *lost)) for lost in ([], ["integer_dot"])
+    )
+    assert with_it[0][0].tobytes() == without[0][0].tobytes()
+
+
+def static_int8(model, x, by_channel=True, dynamic=None, is_dynamic=False):
+    config = get_symmetric_quantization_config(is_per_channel=by_channel, is_dynamic=is_dynamic)
+    module = torch.export.export(model.eval(), (x,), dynamic_shapes=dynamic).module()
+    prepared = prepare_pt2e(module, XNNPACKQuantizer().set_global(config))
+    prepared(x)
+    return convert_pt2e(prepared)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.middle = nn.Conv2d(3, 24, 3, 2, 1), nn.Conv2d(24, 24, 3, padding=1, groups=2)
+        self.depthwise, self.head = nn.Conv2d(24, 24, 3, padding=1, groups=24), nn.Linear(24 * 5 * 4, 10)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head((self.depthwise(self.middle(x).relu()) + x).flatten(1))
+
+
+# PyTorch sums the dequantized floats, so now and then its result rounds to the code beside the exact one.
+ONE_CODE_IN_A_HUNDRED = 2e-3
+
+
+@pytest.mark.parametrize("by_channel", [True, False])
+def test_static_int8_convolution_linear_and_add(by_channel):
+    x = torch.randn(7, 3, 9, 8) + 1
+    traced = Traced(static_int8(Block(), x, by_channel), x)
+    for target in (device_target(), minimum_target()):
+        traced.check(target=target, tolerance=ONE_CODE_IN_A_HUNDRED)
+    plan = traced.plan(minimum_target())
+    assert sum(plan.shaders[dispatch.shader].name.startswith("matmul_integer") for dispatch in plan.dispatches) == 3
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_pt2e_linear_at_1_7_and_500_rows(is_dynamic):
+    model = static_int8(nn.Sequential(nn.Linear(96, 37)), torch.randn(50, 96), dynamic=ROWS, is_dynamic=is_dynamic)
+    check_rows(model, "fp32", TOLERANCE["fp32"] if is_dynamic else ONE_CODE_IN_A_HUNDRED)
+
+
+@pytest.mark.parametrize("recipe", ["int8", "int4", "8da4w"])
+def test_the_export_option_equals_torchao(recipe):
+    model, ids = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 50)), torch.tensor([[3, 49, 0]])
+    model[1].weight = model[0].weight
+    before = model(ids)
+    data = exported_bytes(model, ids, quantize=recipe)
+    assert not ProgramFile(data).methods["forward"].foreign and torch.equal(model(ids), before)
+    assert sum(len(weight) >= 50 * 32 for weight in ProgramFile(data).named_data.values()) == 1
+    with load(data) as program:
+        assert_matches(program.run(ids.numpy()), quantized(model, recipe)(ids))
+
+
+def test_an_int4_layer_takes_a_fifth_of_its_size():
+    model, x = quantized(nn.Sequential(nn.Linear(1024, 1024)), "int4"), torch.randn(2, 1024)
+    data = exported_bytes(model, x, targets=())
+    (plan,) = Payload(ProgramFile(data).methods["forward"].calls[0].payload).stored_plans()["minimum"]
+    assert max(len(data), lasting_weight_bytes(plan)) <= 0.2 * 4 * 1024 * 1024
