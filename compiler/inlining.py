@@ -22,7 +22,7 @@ from vkdelegate.compiler.ir import (
 )
 from vkdelegate.compiler.layout import Storage, bindings_for, filled_load, is_vector_view, natural_order
 from vkdelegate.compiler.precision import HalfPolicy
-from vkdelegate.compiler.scalar import Const, Load, Scalar, Select, loads, rewrite, walk
+from vkdelegate.compiler.scalar import Const, Load, Op, Scalar, Select, loads, rewrite, walk
 from vkdelegate.serialization.symbolic import Shape, atoms, product, upper
 from vkdelegate.serialization.target import Target
 
@@ -50,6 +50,8 @@ class Stage:
 def _is_view(body: Scalar) -> bool:
     while isinstance(body, Select) and isinstance(body.outside, Const):
         body = body.inside
+    # Negation is exact and free, and rotary embeddings concatenate it.
+    body = body.arguments[0] if isinstance(body, Op) and body.name == "neg" else body
     return isinstance(body, Load) and not body.children
 
 

@@ -1,9 +1,10 @@
 """Runs the passes in order, and assembles their results into a plan."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from vkdelegate.compiler.choosing import Chooser, best_guess
 from vkdelegate.compiler.codegen import RenderedKernel, render_kernel
 from vkdelegate.compiler.costs import flops, source_nodes, traffic
 from vkdelegate.compiler.fusion import Kernel, fuse
@@ -24,15 +25,8 @@ from vkdelegate.serialization.symbolic import upper
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.reflection import reflect
 from vkdelegate.shaders.toolchain import Progress, Toolchain
-from vkdelegate.shaders.variants import Variant
-
-Chooser = Callable[[Job, Sequence[Variant]], Variant]
 
 _SHRINK = 'Export with precision="fp16" or with smaller shapes'
-
-
-def best_guess(job: Job, candidates: Sequence[Variant]) -> Variant:
-    return candidates[0]
 
 
 def compile_plans(

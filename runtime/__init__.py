@@ -2,6 +2,7 @@
 
 from vkdelegate.runtime.bridge import register
 from vkdelegate.runtime.generation import Generation, generate
+from vkdelegate.runtime.kernel import Kernel, KernelResult
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.serialization.errors import (
     DeviceError,
@@ -17,6 +18,8 @@ __all__ = [
     "FormatError",
     "Generation",
     "InputError",
+    "Kernel",
+    "KernelResult",
     "Program",
     "ToolchainError",
     "UnsupportedError",

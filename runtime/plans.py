@@ -13,6 +13,7 @@ from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.plan import Plan, decode_plans, encode_plans
 from vkdelegate.serialization.target import LIMITS, Target
+from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tuning
 from vkdelegate.shaders.discovery import NoCompilerError, find_toolchain, warn_of_loss
 from vkdelegate.shaders.toolchain import Toolchain
 
@@ -28,7 +29,16 @@ def _compiler_fingerprint() -> str:
     return digest(*(path.read_bytes() for path in files))
 
 
-def plans_for(payload: Payload, target: Target, options: Options) -> Plans:
+def remember_winners(payload: Payload, device: str, winners: Winners) -> None:
+    write_cache("tuning", digest(payload.identity, device), encode_tuning({device: winners}))
+
+
+def winners_for(payload: Payload, device: str, in_file: Mapping[str, Winners]) -> Winners:
+    """What was tuned on this machine comes before what the file brings."""
+    return {**in_file, **decode_tuning(read_cache("tuning", digest(payload.identity, device)))}.get(device, {})
+
+
+def plans_for(payload: Payload, target: Target, options: Options, winners: Winners) -> Plans:
     try:
         toolchain = find_toolchain(target, options.compiler)
     except NoCompilerError as error:
@@ -43,18 +53,23 @@ def plans_for(payload: Payload, target: Target, options: Options) -> Plans:
         if best and any(lost.intersection(plan.needs.features) for plan in best):
             return best
         warn_of_loss(toolchain, target)
-    return _compiled(payload, toolchain.restrict(target), toolchain, options)
+    return _compiled(payload, toolchain.restrict(target), toolchain, options, winners)
 
 
-def _compiled(payload: Payload, target: Target, toolchain: Toolchain, options: Options) -> Plans:
-    key = digest(payload.graph_bytes, repr((target, options.storage)), toolchain.identity, _compiler_fingerprint())
+def _compiled(payload: Payload, target: Target, toolchain: Toolchain, options: Options, winners: Winners) -> Plans:
+    key = digest(
+        payload.identity, repr((target, options.storage, winners)), toolchain.identity, _compiler_fingerprint()
+    )
     if cached := read_cache("plans", key):
         return decode_plans(cached)
 
-    from vkdelegate.compiler.planner import compile_plans  # slow to import, and a warm load does without
+    # Slow to import, and a warm load does without.
+    from vkdelegate.compiler.choosing import tuned
+    from vkdelegate.compiler.planner import compile_plans
 
     graph = payload.graph()
-    plans = compile_plans(replace(graph, storage=options.storage or graph.storage), target, toolchain, options.progress)
+    graph = replace(graph, storage=options.storage or graph.storage)
+    plans = compile_plans(graph, target, toolchain, options.progress, tuned(winners))
     write_cache("plans", key, encode_plans(plans))
     return plans
 

@@ -15,6 +15,7 @@ from vkdelegate.runtime.session import Session
 from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.graph import StorageKind
 from vkdelegate.serialization.pte import Method, ProgramFile, Source
+from vkdelegate.serialization.tuning import APPENDIX_ENTRY, decode_tuning
 from vkdelegate.shaders.discovery import Compiler
 
 
@@ -23,7 +24,7 @@ class Program:
 
     def __init__(self, file: ProgramFile, options: Options) -> None:
         self._file = file
-        self._session = Session(file.weight, options)
+        self._session = Session(file.weight, options, decode_tuning(file.appendix.get(APPENDIX_ENTRY)))
         self._lock = threading.RLock()
         self._release = weakref.finalize(self, self._session.close)
         try:

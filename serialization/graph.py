@@ -181,7 +181,7 @@ def decode_graph(data: bytes | memoryview) -> Graph:
             tuple(values[i] for i in root["inputs"]),
             tuple(values[i] for i in root["outputs"]),
             tuple((values[update["state"]], values[update["value"]]) for update in root["updates"]),
-            root["storage"],
+            root["storage"] or "buffer",
         )
         if not _is_consistent(graph):
             raise ValueError

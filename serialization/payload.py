@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from vkdelegate.serialization.errors import FormatError, damaged
-from vkdelegate.serialization.files import with_checksum, without_checksum
+from vkdelegate.serialization.files import digest, with_checksum, without_checksum
 from vkdelegate.serialization.graph import Graph, decode_graph, encode_graph
 from vkdelegate.serialization.plan import Plan, decode_plans, encode_plans
 from vkdelegate.serialization.tables import schema
@@ -30,6 +30,7 @@ class Payload:
             raise damaged("the checksum of its graph and plans is wrong")
         root = schema("payload").decode(verified, PAYLOAD_VERSION)
         self.graph_bytes: bytes = root["graph"]
+        self.identity = digest(self.graph_bytes)
         self._stored = {item["target"]: item["plans"] for item in root["stored"]}
 
     def graph(self) -> Graph:

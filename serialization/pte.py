@@ -17,6 +17,7 @@ from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError, damaged
 from vkdelegate.serialization.files import map_file
 from vkdelegate.serialization.graph import BACKEND_ID, MAX_RANK
+from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.tables import Table, span, unpack
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -93,6 +94,9 @@ class ProgramFile:
         if name not in self.methods:
             raise InputError(f"the program has no method '{name}'. It has: {', '.join(self.methods)}")
         return self.methods[name]
+
+    def payloads(self, method: str) -> list[Payload]:
+        return [Payload(call.payload) for call in self.method(method).calls]
 
     def weight(self, key: str) -> memoryview:
         if key not in self.named_data:

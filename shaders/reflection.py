@@ -85,7 +85,7 @@ def _text(words: list[int]) -> str:
 
 
 class _Module:
-    def __init__(self, spirv: bytes, specialized: Mapping[str, int]) -> None:
+    def __init__(self, spirv: bytes, specialized: Mapping[int, int]) -> None:
         self.names: dict[int | tuple[int, int], str] = defaultdict(str)
         self.marks: dict[int | tuple[int, int], dict[int, int]] = defaultdict(dict)
         self.types: dict[int, tuple[int, list[int]]] = {}
@@ -97,7 +97,7 @@ class _Module:
         for opcode, operands in _instructions(spirv):
             self._read(opcode, operands, specialized)
 
-    def _read(self, opcode: int, operands: list[int], specialized: Mapping[str, int]) -> None:
+    def _read(self, opcode: int, operands: list[int], specialized: Mapping[int, int]) -> None:
         match opcode, operands:
             case _Op.CAPABILITY, [capability]:
                 self.capabilities.add(capability)
@@ -119,9 +119,7 @@ class _Module:
                 number = self.marks[result].get(_SPEC_ID, 0)
                 name = self.names[result] or f"constant_{number}"
                 self.spec_constants[name] = Constant(self.element(kind)[0] or "", 1, number)
-                aliases = (alias for alias, known in self.spec_constants.items() if known.place == number)
-                given = (specialized[alias] for alias in aliases if alias in specialized)
-                self.values[result] = next(given, value[0] if value else opcode == _Op.SPEC_TRUE)
+                self.values[result] = specialized.get(number, value[0] if value else opcode == _Op.SPEC_TRUE)
             case _Op.VARIABLE, [pointer, result, storage, *_]:
                 self.variables.append((result, self.types[pointer][1][1], storage))
             case _, [_, result, operation, left, right] if opcode == _SPEC_OPERATION and operation in _SPEC_ARITHMETIC:
@@ -175,8 +173,8 @@ class _Module:
         }
 
 
-def reflect(spirv: bytes, specialized: Mapping[str, int] | None = None) -> Reflection:
-    """`specialized` gives integer specialization constants, on which sizes may depend."""
+def reflect(spirv: bytes, specialized: Mapping[int, int] | None = None) -> Reflection:
+    """`specialized` gives integer specialization constants by their ids, on which sizes may depend."""
     module = _Module(spirv, specialized or {})
     resources = [module.resource(*variable) for variable in module.variables if _BINDING in module.marks[variable[0]]]
     blocks = [kind for _, kind, storage in module.variables if storage == _PUSH_CONSTANT]

@@ -14,16 +14,17 @@ from vkdelegate.backend import export
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.exporter import capture
 from vkdelegate.backend.settings import Settings
-from vkdelegate.compiler.planner import Planner, best_guess, compile_plans
+from vkdelegate.compiler.choosing import best_guess
+from vkdelegate.compiler.planner import Planner, compile_plans
 from vkdelegate.runtime import load
 from vkdelegate.runtime.executable import Executable
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.session import Partition
 from vkdelegate.runtime.vulkan.device import Scope, open_device
 from vkdelegate.runtime.weights import Weights
-from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import find_toolchain
+from vkdelegate.tools.tensors import to_array as to_numpy
 
 ROOT = Path(__file__).parent.parent
 # Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
@@ -37,14 +38,6 @@ class Function(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(*inputs)
-
-
-def to_numpy(value):
-    if not isinstance(value, torch.Tensor):
-        return np.asarray(value)
-    if value.dtype == torch.bfloat16:
-        return value.detach().float().numpy().astype(NUMPY_DTYPES["bfloat16"])
-    return value.detach().numpy()
 
 
 def relative_error(result, expected):

@@ -13,10 +13,11 @@ from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE, NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError
 from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.plan import Parameter
-from vkdelegate.serialization.symbolic import upper
+from vkdelegate.serialization.symbolic import lower, upper
 
 Array = NDArray[Any]
 
+_TYPICAL_COUNT = 1 << 12  # for an integer input whose bound, if it has one, is larger
 _SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -79,15 +80,16 @@ def read_inputs(arguments: Sequence[str], expected: Sequence[Parameter]) -> list
 
 
 def made_up_inputs(expected: Sequence[Parameter]) -> list[Array]:
-    """At the largest sizes: random floats, and ones elsewhere, which suit both ids and masks."""
+    """At the largest sizes: random floats, ones for ids and masks, and 0 for a lone integer, as for a position."""
     generator = np.random.default_rng(0)
-    shapes = [[upper(size) for size in item.shape] for item in expected]
-    return [
-        np.asarray(
-            generator.standard_normal(shape) if item.dtype in FLOATS else np.ones(shape), NUMPY_DTYPES[item.dtype]
-        )
-        for item, shape in zip(expected, shapes)
-    ]
+
+    def made_up(item: Parameter) -> Any:
+        shape = [upper(size) for size in item.shape]
+        if item.equals is not None:
+            return min(upper(item.equals), max(lower(item.equals), _TYPICAL_COUNT))
+        return generator.standard_normal(shape) if item.dtype in FLOATS else np.full(shape, shape not in ([], [1]))
+
+    return [np.asarray(made_up(item), NUMPY_DTYPES[item.dtype]) for item in expected]
 
 
 def write_outputs(path: Path, outputs: Sequence[Array]) -> None:

@@ -7,7 +7,7 @@ import typer
 
 from vkdelegate.serialization.errors import VkDelegateError
 from vkdelegate.tools import console
-from vkdelegate.tools.commands import doctor, export, generate, run
+from vkdelegate.tools.commands import doctor, export, generate, ops, probe, profile, run, shaders, tune, verify
 
 _INTERRUPTED = 130
 
@@ -17,7 +17,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (export.export, run.run, generate.generate, export.inspect, run.bench, doctor.doctor):
+for _command in (
+    export.export,
+    run.run,
+    generate.generate,
+    export.inspect,
+    verify.verify,
+    run.bench,
+    profile.profile,
+    tune.tune,
+    doctor.doctor,
+    probe.probe,
+    ops.ops,
+    shaders.shaders,
+):
     app.command()(_command)
 
 

@@ -60,7 +60,7 @@ def tiling(variant: Variant, target: Target) -> Tiling | None:
 
 
 def estimated_time(variant: Variant, tiles: Tiling, sizes: tuple[int, ...], units: int) -> float:
-    """In units of one loaded element. The weights were fitted on an H200 with benchmarks/sweep.py."""
+    """In units of one loaded element. The weights were fitted on an H200 to the timings of `vkdelegate tune --json`."""
     (batch, m, n, k), (tile_m, tile_n, tile_k) = sizes, tiles.tile
     multiply_add, result, start_up = (1 / 64, 8, 4096) if tiles.is_cooperative else (1 / 4, 0, 32768)
     element = 1 / 4 if variant.template == "matmul_integer" else 1

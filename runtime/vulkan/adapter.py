@@ -75,7 +75,7 @@ class Adapter:
     def _core_features(self) -> dict[str, int]:
         offered = api().struct("PhysicalDeviceFeatures")
         api().vkGetPhysicalDeviceFeatures(self.handle, offered)
-        return {"shaderInt64": offered.shaderInt64, "shaderFloat64": offered.shaderFloat64}
+        return {name: getattr(offered, name) for name in ("shaderInt16", "shaderInt64", "shaderFloat64")}
 
     def creation_request(self) -> tuple[list[str], Any]:
         """The extensions and the chain of feature structs that turn on everything in `target`."""
@@ -84,6 +84,8 @@ class Adapter:
         chain = vk.ffi.NULL
         for extension, kind, fields in map(_SWITCHES.__getitem__, self._switches):
             extensions += [extension] if extension else []
+            # Only users' own shaders compute in 8 bits.
+            fields = fields + ["shaderInt8"] * getattr(self._query("Features", kind), "shaderInt8", 0)
             chain = vk.struct(f"PhysicalDevice{kind}", pNext=chain, **dict.fromkeys(fields, 1))
         return extensions, vk.struct("PhysicalDeviceFeatures2", pNext=chain, features=self._core_features)
 

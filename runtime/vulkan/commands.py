@@ -89,12 +89,16 @@ class Recording:
         span = self._vk.array("VkBufferCopy", [(source.offset, target.offset, source.size)])
         self._vk.vkCmdCopyBuffer(self._commands, source.buffer, target.buffer, 1, span)
 
-    def copy_image(self, source: Image, target: Region) -> None:
-        vk, layers = self._vk, {"aspectMask": self._vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
+    def copy_image(self, image: Image, region: Region, is_to_image: bool) -> None:
+        vk, layout = self._vk, self._vk.VK_IMAGE_LAYOUT_GENERAL
+        layers = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
         span = vk.struct(
-            "BufferImageCopy", bufferOffset=target.offset, imageSubresource=layers, imageExtent=source.extent
+            "BufferImageCopy", bufferOffset=region.offset, imageSubresource=layers, imageExtent=image.extent
         )
-        vk.vkCmdCopyImageToBuffer(self._commands, source.handle, vk.VK_IMAGE_LAYOUT_GENERAL, target.buffer, 1, span)
+        if is_to_image:
+            vk.vkCmdCopyBufferToImage(self._commands, region.buffer, image.handle, layout, 1, span)
+        else:
+            vk.vkCmdCopyImageToBuffer(self._commands, image.handle, layout, region.buffer, 1, span)
 
     def bind(self, pipeline: Pipeline, descriptor_set: Any, push: bytes) -> None:
         vk, point, layout = self._vk, self._vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.layout.handle

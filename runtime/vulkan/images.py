@@ -20,7 +20,8 @@ class Image:
 def create_images(scope: Scope, shapes: Sequence[tuple[int, ...]]) -> list[Image]:
     """A shape is the words in a texel, then width, height and depth. Call `Recording.prepare_images` before use."""
     device, vk = scope.device, scope.device.vk
-    usage = vk.VK_IMAGE_USAGE_STORAGE_BIT | vk.VK_IMAGE_USAGE_SAMPLED_BIT | vk.VK_IMAGE_USAGE_TRANSFER_SRC_BIT
+    usage = vk.VK_IMAGE_USAGE_STORAGE_BIT | vk.VK_IMAGE_USAGE_SAMPLED_BIT
+    usage |= vk.VK_IMAGE_USAGE_TRANSFER_SRC_BIT | vk.VK_IMAGE_USAGE_TRANSFER_DST_BIT
     images = []
     for words, *extent in shapes:
         texel = vk.VK_FORMAT_R32G32B32A32_UINT if words == 4 else vk.VK_FORMAT_R32_UINT

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from support import Traced
-from vkdelegate.runtime import executable, launches, weights
+from vkdelegate.runtime import executable, launches, transfers, weights
 from vkdelegate.runtime.vulkan import memory
 
 
@@ -26,7 +26,7 @@ def test_staged_transfers_and_split_submissions(monkeypatch):
     for module in (executable, weights):
         monkeypatch.setattr(module, "allocate", allocate)
     monkeypatch.setattr(weights, "is_unified", lambda device: False)
-    monkeypatch.setattr(weights, "_STAGING_BYTES", 4096)
+    monkeypatch.setattr(transfers, "_STAGING_BYTES", 4096)
     monkeypatch.setattr(executable, "_LARGEST_DIRECT_OUTPUT", 0)
     monkeypatch.setattr(launches, "_WORK_PER_SUBMISSION", {})
     monkeypatch.setattr(launches, "_WORK_PER_SUBMISSION_ELSEWHERE", 50_000)

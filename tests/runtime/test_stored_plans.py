@@ -46,11 +46,11 @@ def test_the_best_stored_plan_that_fits_runs_without_a_compiler(without_compiler
     assert list(stored) == ["minimum", "mali-valhall", "my board"]
 
     without_compiler()
-    assert plans_for(payload_of(data), device, Options()) == stored["my board"]
-    assert plans_for(payload_of(data), PROFILES["mali-valhall"], Options()) == stored["mali-valhall"]
-    assert plans_for(payload_of(data), PROFILES["adreno"], Options()) == stored["minimum"]
+    assert plans_for(payload_of(data), device, Options(), {}) == stored["my board"]
+    assert plans_for(payload_of(data), PROFILES["mali-valhall"], Options(), {}) == stored["mali-valhall"]
+    assert plans_for(payload_of(data), PROFILES["adreno"], Options(), {}) == stored["minimum"]
     with pytest.raises(ToolchainError, match=r"'minimum' needs \d+ buffers in one shader.* apt install glslang-tools"):
-        plans_for(payload_of(data), replace(device, max_bindings=2), Options())
+        plans_for(payload_of(data), replace(device, max_bindings=2), Options(), {})
     for profile in (None, "minimum"):
         with load(data, profile=profile) as program:
             assert_matches(program.run(ids[:3].numpy()), model(ids[:3]))

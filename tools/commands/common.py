@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated
 
@@ -49,6 +50,10 @@ Timeout = Annotated[float, typer.Option(help="Seconds until a run fails.")]
 MethodName = Annotated[str, typer.Option("--method", help="The method to run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Do less, in less time.")]
+
+
+def matches(pattern: str, name: str) -> bool:
+    return fnmatch(name.lower(), f"*{pattern.lower()}*")
 
 
 def storage_kind(choice: StorageChoice | None) -> StorageKind | None:

@@ -1,0 +1,48 @@
+"""Every declared variant as a whole shader. A template needs generated hooks, so each is shown on a small example."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from vkdelegate.compiler.codegen import render_kernel
+from vkdelegate.compiler.images import Images
+from vkdelegate.compiler.kernels import family_of
+from vkdelegate.compiler.kernels.family import Job
+from vkdelegate.compiler.planner import Planner
+from vkdelegate.serialization.target import FEATURES, Target
+from vkdelegate.shaders.variants import Variant, declared_variants, templates
+from vkdelegate.tools import workloads
+
+# No real device: one that every variant fits.
+ROOMY = Target(tuple(FEATURES), 1024, 64 << 10, subgroup_size=8, matrix_shape=(8, 8, 8))
+
+_EXAMPLES: dict[str, Callable[[], workloads.Workload]] = {
+    "attention_cooperative": lambda: workloads.attention(40, 72, "fp16"),
+    "attention_shared": lambda: workloads.attention(40, 72),
+    "attention_vector": lambda: workloads.attention(1, 72),
+    "depthwise": lambda: workloads.convolution(9, 16, is_depthwise=True),
+    "matmul_cooperative": lambda: workloads.linear(40, 48, 320, "fp16"),
+    "matmul_integer": lambda: workloads.integer_matmul(40, 48, 320),
+    "matmul_register": lambda: workloads.linear(40, 48, 320),
+    "matmul_shared": lambda: workloads.linear(40, 48, 320),
+    "matvec": lambda: workloads.linear(1, 48, 320),
+    "norm": lambda: workloads.on_rows("softmax", 40, 200),
+    "pointwise": lambda: workloads.on_rows("add", 40, 200),
+    "reduce": lambda: workloads.on_rows("sum", 40, 200),
+    "scan": lambda: workloads.on_rows("cumsum", 40, 200),
+    "transpose": lambda: workloads.on_rows("transpose", 40, 200),
+}
+
+
+def all_variants() -> list[Variant]:
+    return [variant for template in templates() for variant in declared_variants(template)]
+
+
+@cache
+def _jobs(template: str, target: Target) -> Sequence[Job]:
+    planner = Planner(_EXAMPLES[template]().graph, target)
+    return [Job(kernel, planner.storages, target) for wave in planner.waves for kernel in wave]
+
+
+def example_source(variant: Variant, target: Target = ROOMY) -> str:
+    job = next(job for job in _jobs(variant.template, target) if variant in family_of(job.kernel).candidates(job))
+    return render_kernel(job, variant, (), Images((), job.storages, target)).source

@@ -1,0 +1,77 @@
+"""`tune`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vkdelegate.runtime.options import Options
+from vkdelegate.runtime.plans import remember_winners
+from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.files import atomic_write
+from vkdelegate.serialization.plan import Parameter
+from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.serialization.tuning import APPENDIX_ENTRY, Winners, decode_tuning, encode_tuning
+from vkdelegate.tools import console
+from vkdelegate.tools.arrays import made_up_inputs
+from vkdelegate.tools.commands import common
+
+
+def tune(
+    model: common.Model,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the model with the winners; it may be MODEL itself.")
+    ] = None,
+    quick: common.Quick = False,
+    device: common.Device = None,
+    profile: common.Profile = None,
+    compiler: common.Compiler = None,
+    as_json: common.Json = False,
+) -> None:
+    """Time each kernel's candidates on this device, and keep the winners in the cache for later loads."""
+    from vkdelegate.compiler.rewrites import single_step
+    from vkdelegate.tools.tuning import Tuner
+    from vkdelegate.tools.workbench import open_bench
+
+    file, results = ProgramFile(model), []
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise InputError(f"cannot write {output}: name a file in a folder that exists")
+    with open_bench(file.weight, Options(device, profile, compiler)) as bench, console.progress() as progress:
+        name, payloads = (
+            bench.session.device.adapter.name,
+            [p for method in file.methods for p in file.payloads(method)],
+        )
+        for payload in {payload.identity: payload for payload in payloads}.values():
+            graph, winners = payload.graph(), dict[str, str]()
+            for part in filter(None, (graph, single_step(graph))):
+                inputs = made_up_inputs([Parameter(v.name, v.dtype, v.shape, v.equals) for v in part.inputs])
+                results.append(Tuner(bench, part, inputs).tune(3 if quick else None, 0.1 if quick else 0.6, progress))
+                winners |= results[-1].winners
+            remember_winners(payload, name, winners)
+    if output:
+        _store(file, output, name, {kernel: best for result in results for kernel, best in result.winners.items()})
+    if as_json:
+        console.print_json({"device": name, "plans": list(map(asdict, results))})
+        return
+    for result in results:
+        rows = [
+            (kernel, next(iter(result.timings[kernel].values())) * 1e6, result.timings[kernel][best] * 1e6, best)
+            for kernel, best in result.winners.items()
+        ]
+        if rows:
+            console.print_table(("Kernel", "Default us", "Tuned us", "Winner"), rows)
+        console.say(
+            *(f"Rejected, for a different result: {variant} in {kernel}" for kernel, variant in result.rejected),
+            f"{len(rows)} of {len(result.timings)} kinds of kernel changed. A run takes "
+            f"{result.seconds_after * 1e3:.3f} ms on {name}, and took {result.seconds_before * 1e3:.3f}",
+        )
+
+
+def _store(file: ProgramFile, path: Path, device: str, winners: Winners) -> None:
+    stored = decode_tuning(file.appendix.get(APPENDIX_ENTRY)) | {device: winners}
+    try:
+        with atomic_write(path) as target:
+            target.writelines(file.with_appendix(file.appendix | {APPENDIX_ENTRY: encode_tuning(stored)}))
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
