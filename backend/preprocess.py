@@ -47,6 +47,8 @@ def _preprocess(program: ExportedProgram, specs: list[CompileSpec], mutated: Col
     graph = build_graph(program, settings, store, mutated)
     if len(graph.nodes) > MAX_NODES:
         raise ExportError(f"a partition has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}")
+    if settings.external_file_bytes:
+        store.externalize_pte_data(settings.external_file_bytes, "vulkan_constants")
     payload = encode_payload(graph, compile_stored_plans(graph, settings))
     return PreprocessResult(payload, data_store_output=store.get_named_data_store_output())
 
@@ -92,7 +94,8 @@ def build_graph(
                 nodes.append(Node("aten.full.default", {"size": value.shape, "fill_value": number}, (value,)))
             else:
                 precision = "fp32" if any(map(settings.keeps_single, node.users)) else settings.precision
-                translator.values[node] = replace(value, data=store_weight(store, tensor, precision))
+                file = (node.meta.get("custom") or {}).get("delegate_constant_tag")
+                translator.values[node] = replace(value, data=store_weight(store, tensor, precision, file))
                 weights.append(translator.values[node])
         elif node.op == "call_function" and node.target is not operator.getitem and not is_size(node):
             nodes.append(replace(translator.node(node), is_single=settings.keeps_single(node)))

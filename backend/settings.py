@@ -30,6 +30,7 @@ class Settings:
     stores_plans: bool = True
     compiler: str | None = None
     fp32_modules: list[str] = field(default_factory=list)
+    external_file_bytes: int | None = None  # weights go to .ptd files of at most this size
 
     def __post_init__(self) -> None:
         for name, kind in (("precision", Precision), ("storage", StorageKind)):

@@ -12,7 +12,10 @@ from vkdelegate.serialization.graph import Precision, WeightData
 _ALIGNMENT = 16
 
 
-def store_weight(store: NamedDataStore, tensor: torch.Tensor, precision: Precision) -> WeightData:
+def store_weight(
+    store: NamedDataStore, tensor: torch.Tensor, precision: Precision, file: str | None = None
+) -> WeightData:
+    """`file` names a .ptd to store it in instead."""
     tensor = tensor.detach().cpu()
     exceeds_half = False
     if precision == "fp16" and tensor.dtype == torch.float32 and tensor.numel():
@@ -26,5 +29,5 @@ def store_weight(store: NamedDataStore, tensor: torch.Tensor, precision: Precisi
         tensor, dtype = nibbles[::2] | nibbles[1::2] << 4, "int4"
     data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
     key = hashlib.sha256(data).hexdigest()
-    store.add_named_data(key, data, _ALIGNMENT)
+    store.add_named_data(key, data, _ALIGNMENT, file)
     return WeightData(key, dtype, exceeds_half)

@@ -162,6 +162,9 @@ class FunctionBody:
                 return self._load(node)
             case Clamped():
                 return self._clamp(node)
+            case Op("float32", "cast", (Load("int8") as codes,)):
+                word, part = self._locate(codes)
+                return f"code_to_float({word}, {part}, {BITS[self._bindings.storage(codes.tensor).dtype]})"
             case Op(dtype, "cast", (operand,)):
                 return cast_spelling(operand.dtype, dtype).format(self._value(operand))
             case Op(_, "after", arguments):
@@ -183,6 +186,11 @@ class FunctionBody:
         return f"{is_inside} ? int({value}) : {is_negative} ? 0 : {self._index(node.size - 1)}"
 
     def _load(self, load: Load) -> str:
+        word, part = self._locate(load)
+        return GLSL_TYPES[self._bindings.storage(load.tensor).dtype].decode.format(word=word, part=part)
+
+    def _locate(self, load: Load) -> tuple[str, str]:
+        """Read the word that holds the element. Give that word, and the element's number within it."""
         storage = self._bindings.storage(load.tensor)
         address, size = storage.address(load.index), BITS[storage.dtype]
         per_word = max(32 // size, 1)
@@ -192,7 +200,7 @@ class FunctionBody:
             place = self._define("int", self._index(address), self._varies(load))
             element = self._bindings.read(load.tensor, kind, place if size >= 32 else f"udiv({place}, {per_word})")
             word = f"({self._guarded(load.mask, element, f'{kind}(0)')})"
-            return GLSL_TYPES[storage.dtype].decode.format(word=word, part=f"umod({place}, {per_word})")
+            return word, f"umod({place}, {per_word})"
 
         count = self._width * size // 32
         per_piece = min(count, 4)
@@ -205,4 +213,4 @@ class FunctionBody:
         array = self._fresh("words")
         self._before.append(f"const uint {array}[{count}] = uint[]({', '.join(words)});")
         word = f"uvec2({array}[2 * lane], {array}[2 * lane + 1])" if size == 64 else f"{array}[lane / {per_word}]"
-        return GLSL_TYPES[storage.dtype].decode.format(word=word, part=f"(lane % {per_word})")
+        return word, f"(lane % {per_word})"

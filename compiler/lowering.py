@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkdelegate.compiler import ops
+from vkdelegate.compiler.executorch_vulkan import operators  # noqa: F401
 from vkdelegate.compiler.ir import Kept, Output, Scatter, Source, Tensor, Update, pointwise, topological_order
 from vkdelegate.compiler.ops.common import convert, expand, full
 from vkdelegate.compiler.ops.custom import lower_custom

@@ -1,10 +1,11 @@
 """Orders kernels, gives activations their places, and derives barriers from the byte ranges that result."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from vkdelegate.compiler.fusion import Kernel
-from vkdelegate.compiler.ir import Tensor, Update
+from vkdelegate.compiler.ir import Matvec, Tensor, Update
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT, Range
 
 
@@ -27,7 +28,24 @@ def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
         waves[wave].append(kernel)
         for tensor in kernel.reads:
             first_needed[tensor] = max(first_needed.get(tensor, 0), wave)
-    return [wave[::-1] for wave in reversed(waves) if wave]
+    ordered = [wave[::-1] for wave in reversed(waves) if wave]
+    for earlier, later in itertools.pairwise(ordered):
+        _move_siblings(earlier, later)
+    return [wave for wave in ordered if wave]
+
+
+def _move_siblings(earlier: list[Kernel], later: list[Kernel]) -> None:
+    """A product of the same vector as one in the wave before joins it, since they wait for memory side by side."""
+    vectors = {kernel.root.fields[0] for kernel in earlier if isinstance(kernel.root.tensor, Matvec)}
+    unready = {write.tensor for kernel in earlier for write in kernel.writes}
+    for kernel in later[:]:
+        if (
+            isinstance(kernel.root.tensor, Matvec)
+            and kernel.root.fields[0] in vectors
+            and unready.isdisjoint(kernel.reads)
+        ):
+            later.remove(kernel)
+            earlier.append(kernel)
 
 
 def lifetimes(waves: Sequence[Sequence[Kernel]], tensors: Container[Tensor]) -> dict[Tensor, range]:

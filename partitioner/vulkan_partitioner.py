@@ -1,7 +1,7 @@
 """The public partitioner, which adds the user's choices to the compiler's."""
 
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import fx
@@ -10,6 +10,7 @@ from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.translator import is_size, operator_name
+from vkdelegate.partitioner.compile_options import with_compile_options
 from vkdelegate.serialization.graph import Precision, StorageKind
 from vkdelegate.shaders.discovery import Compiler
 
@@ -17,38 +18,43 @@ from vkdelegate.shaders.discovery import Compiler
 class VulkanPartitioner(BasePartitioner):
     """Delegates every node that vkdelegate can run and the lists allow.
 
-    `precision="fp32"` never computes in less. `"fp16"` stores weights and activations in half, and sums in single,
-    except in `fp32_modules`.
+    `compile_options` and the four lists are those of ExecuTorch's own Vulkan partitioner.
+
+    `precision="fp32"`, the default, never computes in less. `"fp16"` stores weights and activations in half,
+    and sums in single, except in `fp32_modules`.
 
     The file carries a plan for the minimum profile, and one for each profile or target file in `targets`; `None`
     stores no plan. `compiler` names the glslc or glslangValidator that compiles them. `storage="texture"` keeps
     activations in images.
 
     An operator is given as `torch.ops.aten.add`, one of its overloads, an edge operator, or a name such as
-    `"aten.add"`. A module is given as a class, a class's name, or a path such as `"encoder.layers.0"`, and covers
-    everything inside it. A block list wins over an allow list.
+    `"aten.add"`. A module is given as a class, part of a class's name, or a path such as `"encoder.layers.0"`, and
+    covers everything inside it. A block list wins over an allow list.
     """
 
     def __init__(
         self,
-        *,
-        precision: Precision = "fp32",
-        fp32_modules: Iterable[type | str] = (),
-        targets: TargetNames | None = (),
-        storage: StorageKind = "buffer",
-        compiler: Compiler = None,
+        compile_options: Mapping[str, Any] | None = None,
         operator_blocklist: Iterable[object] | None = None,
         operator_allowlist: Iterable[object] | None = None,
         nn_module_blocklist: Iterable[type | str] | None = None,
         nn_module_allowlist: Iterable[type | str] | None = None,
+        *,
+        precision: Precision | None = None,
+        fp32_modules: Iterable[type | str] = (),
+        targets: TargetNames | None = (),
+        storage: StorageKind = "buffer",
+        compiler: Compiler = None,
     ) -> None:
-        super().__init__(make_settings(precision, storage, targets, compiler, fp32_modules))
+        settings = make_settings("fp32" if precision is None else precision, storage, targets, compiler, fp32_modules)
+        super().__init__(with_compile_options(settings, compile_options, is_precision_given=precision is not None))
         self._blocked_operators, self._allowed_operators = _names(operator_blocklist), _names(operator_allowlist)
         self._blocked_modules, self._allowed_modules = _names(nn_module_blocklist), _names(nn_module_allowlist)
 
     def refusal(self, node: fx.Node) -> str | None:
         if node.target is not operator.getitem and not is_size(node):
             operators, modules = set(_operators_of(node)), set(modules_of(node))
+            modules |= _parts_of_class_names(node, (*(self._blocked_modules or ()), *(self._allowed_modules or ())))
             for kind, names, blocked, allowed in (
                 ("operator", operators, self._blocked_operators, self._allowed_operators),
                 ("module", modules, self._blocked_modules, self._allowed_modules),
@@ -62,6 +68,15 @@ class VulkanPartitioner(BasePartitioner):
 
 def _names(entries: Iterable[object] | None) -> Collection[str] | None:
     return None if entries is None else as_names(entries)
+
+
+def _parts_of_class_names(node: fx.Node, names: Iterable[str]) -> set[str]:
+    """ExecuTorch's partitioner matches any part of a class's full name. A path, such as "fc", is no such part."""
+    classes = [str(kind) for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    parts = (
+        name for name in names if name != name.lower() or name.startswith(("torch.", "transformers.", "executorch."))
+    )
+    return {name for name in parts if any(name in kind for kind in classes)}
 
 
 def _operators_of(node: fx.Node) -> Iterator[str]:

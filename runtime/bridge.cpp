@@ -58,6 +58,8 @@ void set_callbacks(Open open, Run run, Close close) {
   backend.close = close;
 }
 
+bool has_backend(const char* id) { return et::get_backend_class(id) != nullptr; }
+
 // `id` must outlive the process's use of ExecuTorch.
 bool register_as(const char* id) { return et::register_backend({id, &backend}) == et::Error::Ok; }
 

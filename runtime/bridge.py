@@ -16,16 +16,17 @@ import numpy as np
 
 from vkdelegate.runtime.bridge_build import load_bridge
 from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.imported import ImportedPartition
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.session import Partition, Session
+from vkdelegate.runtime.partition import Partition
+from vkdelegate.runtime.session import Session, graph_source
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError, UnsupportedError
-from vkdelegate.serialization.graph import BACKEND_ID
-from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.graph import BACKEND_ID, EXECUTORCH_BACKEND_ID
 from vkdelegate.serialization.pte import SCALAR_TYPES
 
 _log = logging.getLogger("vkdelegate")
-_BACKEND_NAME = ctypes.create_string_buffer(BACKEND_ID.encode())
+_NAMES = [ctypes.create_string_buffer(name.encode()) for name in (BACKEND_ID, EXECUTORCH_BACKEND_ID)]
 _Open = ctypes.CFUNCTYPE(c_ssize_t, c_void_p, c_size_t, c_void_p)
 _Run = ctypes.CFUNCTYPE(c_bool, c_ssize_t, POINTER(c_void_p), c_size_t)
 _Close = ctypes.CFUNCTYPE(None, c_ssize_t)
@@ -48,6 +49,8 @@ class _Caller:
     """One of our own programs that is calling into ExecuTorch."""
 
     session: Session
+    method: str
+    opened: int = 0
     error: BaseException | None = None
 
 
@@ -55,9 +58,9 @@ _caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
 
 
 @contextmanager
-def calling_for(session: Session) -> Iterator[None]:
+def calling_for(session: Session, method: str) -> Iterator[None]:
     """Inside, delegates join `session`, and their exceptions pass through ExecuTorch unchanged."""
-    caller = _Caller(session)
+    caller = _Caller(session, method)
     token = _caller.set(caller)
     try:
         yield
@@ -80,24 +83,30 @@ class _Backend:
     def __init__(self) -> None:
         self._library = load_bridge()
         self._library.register_as.restype = self._library.resize_value.restype = c_bool
+        self._library.has_backend.restype = c_bool
         self._lock = threading.RLock()
         self._handles = itertools.count(1)
-        self._partitions: dict[int, Partition] = {}
+        self._partitions: dict[int, Partition | ImportedPartition] = {}
         # For programs that ExecuTorch loaded by itself: their sessions, by the address of their named data.
         self._sessions: dict[int | None, Session] = {}
         self._owners: dict[int, int | None] = {}
         self._callbacks = _Open(self._open), _Run(self._run), _Close(self._close)
         self._library.set_callbacks(*self._callbacks)
-        if not self._library.register_as(_BACKEND_NAME):
+        if not self._library.register_as(_NAMES[0]):
             raise UnsupportedError(f"ExecuTorch refused to register the backend {BACKEND_ID}")
+        if not self._library.has_backend(_NAMES[1]):
+            self._library.register_as(_NAMES[1])
         # ExecuTorch may free a program after Python has shut down.
         atexit.register(self._library.set_callbacks, None, None, None)
 
     def _open(self, payload: int, size: int, named_data: int | None) -> int:
         handle = next(self._handles)
         try:
-            graph = Payload(ctypes.string_at(payload, size))
-            if caller := _caller.get():
+            data, caller = memoryview(ctypes.string_at(payload, size)), _caller.get()
+            backend = EXECUTORCH_BACKEND_ID if bytes(data[4:6]) == b"VH" else BACKEND_ID
+            graph = graph_source(backend, data, f"{caller.method}/{caller.opened}" if caller else str(handle))
+            if caller:
+                caller.opened += 1
                 self._partitions[handle] = caller.session.partition(graph)
                 return handle
             with self._lock:
@@ -134,20 +143,24 @@ class _Backend:
             return False
         return True
 
-    def _execute(self, partition: Partition, values: list[c_void_p]) -> None:
-        inputs = len(partition.inputs)
+    def _execute(self, partition: Partition | ImportedPartition, values: list[c_void_p]) -> None:
+        inputs = partition.input_count
         results = partition.run([self._view(value) for value in values[:inputs]])
-        for port, value, result in zip(partition.outputs, values[inputs:], results, strict=True):
-            if port.equals is not None:
+        for value, result in zip(values[inputs:], results, strict=True):
+            if self._describe(value).scalar_type < 0:
                 self._library.set_integer(value, c_int64(int(result)))
             elif self._library.resize_value(value, (c_int32 * result.ndim)(*result.shape), c_size_t(result.ndim)):
                 self._view(value)[...] = result
             else:
-                raise InputError(f"'{port.name}' would have shape {list(result.shape)}, beyond its exported bounds")
+                raise InputError(f"a result would have shape {list(result.shape)}, beyond its exported bounds")
 
-    def _view(self, value: c_void_p) -> Array:
+    def _describe(self, value: c_void_p) -> _ValueView:
         view = _ValueView()
         self._library.view_value(value, ctypes.byref(view))
+        return view
+
+    def _view(self, value: c_void_p) -> Array:
+        view = self._describe(value)
         if view.scalar_type < 0:
             return np.array(view.integer)
         dtype, order = NUMPY_DTYPES[SCALAR_TYPES[view.scalar_type]], view.dim_order[: view.rank]
@@ -164,6 +177,7 @@ _backends: list[_Backend] = []
 def register() -> None:
     """Let `executorch.runtime` run files that use this delegate, beside CPU kernels and other delegates.
 
+    It serves files for ExecuTorch's own Vulkan backend too, unless that backend is present.
     The first call on a machine compiles a small C++ bridge. Later calls do nothing.
     """
     with _registering:

@@ -8,11 +8,12 @@ import numpy as np
 from vkdelegate.runtime import bridge
 from vkdelegate.runtime.arguments import as_array, check_count, solve_sizes
 from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.session import Partition, Session
+from vkdelegate.runtime.imported import ImportedPartition
+from vkdelegate.runtime.partition import Partition
+from vkdelegate.runtime.session import Session, graph_sources
 from vkdelegate.runtime.signature import describe_method, from_slot
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError, ToolchainError, UnsupportedError, damaged
-from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.pte import Method, ProgramFile
 
 
@@ -21,18 +22,23 @@ class DelegatedMethod:
 
     def __init__(self, method: Method, session: Session) -> None:
         self._method = method
-        self.partitions = [session.partition(Payload(call.payload)) for call in method.calls]
+        self.partitions = list(map(session.partition, graph_sources(method)))
         _check_calls(method, self.partitions)
         names = {
             slot: port.name
             for call, partition in zip(method.calls, self.partitions)
+            if isinstance(partition, Partition)
             for slot, port in zip(call.arguments, partition.inputs)
         }
         self._names = [names.get(slot, f"input_{number}") for number, slot in enumerate(method.inputs)]
-        # No kernel reads these: they are unused, returned as they are, or numbers that were fixed at export.
+        # No plan of ours checks these: they are unused, returned as they are, fixed at export, or for an imported call.
         self._others = {
             slot: from_slot(method, name, slot) for name, slot in zip(self._names, method.inputs) if slot not in names
         }
+        self._read = {slot for call in method.calls for slot in call.arguments}
+        self._checked: dict[int, tuple[int, ...]] = {}
+        # An imported call has narrowed 64-bit results, which the method gives in their own dtypes.
+        self._dtypes = [NUMPY_DTYPES.get(method.slots[slot].dtype or "") for slot in method.outputs]
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """The outputs last only until the next run."""
@@ -43,29 +49,31 @@ class DelegatedMethod:
             fixed = method.slots[slot].constant
             if method.slots[slot].dtype:
                 values[slot] = as_array(values[slot], parameter)
-                solve_sizes([parameter], [values[slot]])
-            elif fixed is not None and not np.array_equal(values[slot], fixed):
+                if self._checked.get(slot) != values[slot].shape:
+                    solve_sizes([parameter], [values[slot]])
+                    self._checked[slot] = values[slot].shape
+            elif fixed is not None and slot not in self._read and not np.array_equal(values[slot], fixed):
                 raise InputError(f"input '{parameter.name}' was fixed to {fixed} at export, but is {values[slot]!r}")
 
         def value(slot: int) -> Any:
             return values[slot] if slot in values else method.slots[slot].constant
 
         for call, partition in zip(method.calls, self.partitions):
-            count = len(partition.inputs)
+            count = partition.input_count
             results = partition.run([value(slot) for slot in call.arguments[:count]])
             # Equal calls share a partition, whose next run would overwrite these.
             is_shared = self.partitions.count(partition) > 1
             values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
-        return [np.asarray(value(slot)) for slot in method.outputs]
+        return [np.asarray(value(slot), dtype) for slot, dtype in zip(method.outputs, self._dtypes)]
 
 
-def _check_calls(method: Method, partitions: Sequence[Partition]) -> None:
+def _check_calls(method: Method, partitions: Sequence[Partition | ImportedPartition]) -> None:
     defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if slot.constant is not None)}
     for call, partition in zip(method.calls, partitions):
-        ports = (*partition.inputs, *partition.outputs)
-        dtypes = [method.slots[slot].dtype for slot in call.arguments]
-        agrees = len(ports) == len(dtypes) and all(dtype in (None, port.dtype) for dtype, port in zip(dtypes, ports))
-        if not agrees or not defined.issuperset(call.arguments[: len(partition.inputs)]):
+        ports = (*partition.inputs, *partition.outputs) if isinstance(partition, Partition) else ()
+        agrees = all(method.slots[slot].dtype in (None, port.dtype) for slot, port in zip(call.arguments, ports))
+        is_whole = len(call.arguments) == partition.input_count + partition.output_count
+        if not agrees or not is_whole or not defined.issuperset(call.arguments[: partition.input_count]):
             raise damaged(f"a call in '{method.name}' does not match its graph")
         defined.update(call.arguments)
 
@@ -85,10 +93,11 @@ class MixedMethod:
             ) from error
         from executorch.runtime import Runtime, Verification
 
+        external = {"data_path": file.external_paths[0]} if file.external_paths else {}
         try:
-            with bridge.calling_for(session):
+            with bridge.calling_for(session, method.name):
                 source = file.path or bytes(file.data)
-                self._program = Runtime.get().load_program(source, verification=Verification.Minimal)
+                self._program = Runtime.get().load_program(source, verification=Verification.Minimal, **external)
                 self._loaded = self._program.load_method(method.name)
         except RuntimeError as error:
             raise UnsupportedError(
@@ -106,7 +115,7 @@ class MixedMethod:
             elif isinstance(given[number], np.ndarray | np.generic):
                 arguments[number] = given[number].item()
         try:
-            with bridge.calling_for(self._session):
+            with bridge.calling_for(self._session, self._method.name):
                 return [_to_numpy(output) for output in self._loaded.execute(arguments)]
         except RuntimeError as error:
             raise InputError(f"ExecuTorch could not run {self._needs} on these inputs: {error}") from error

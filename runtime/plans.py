@@ -10,7 +10,7 @@ from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.files import digest
-from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.payload import GraphSource
 from vkdelegate.serialization.plan import Plan, decode_plans, encode_plans
 from vkdelegate.serialization.target import LIMITS, Target
 from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tuning
@@ -29,16 +29,16 @@ def _compiler_fingerprint() -> str:
     return digest(*(path.read_bytes() for path in files))
 
 
-def remember_winners(payload: Payload, device: str, winners: Winners) -> None:
+def remember_winners(payload: GraphSource, device: str, winners: Winners) -> None:
     write_cache("tuning", digest(payload.identity, device), encode_tuning({device: winners}))
 
 
-def winners_for(payload: Payload, device: str, in_file: Mapping[str, Winners]) -> Winners:
+def winners_for(payload: GraphSource, device: str, in_file: Mapping[str, Winners]) -> Winners:
     """What was tuned on this machine comes before what the file brings."""
     return {**in_file, **decode_tuning(read_cache("tuning", digest(payload.identity, device)))}.get(device, {})
 
 
-def plans_for(payload: Payload, target: Target, options: Options, winners: Winners) -> Plans:
+def plans_for(payload: GraphSource, target: Target, options: Options, winners: Winners) -> Plans:
     try:
         toolchain = find_toolchain(target, options.compiler)
     except NoCompilerError as error:
@@ -56,7 +56,7 @@ def plans_for(payload: Payload, target: Target, options: Options, winners: Winne
     return _compiled(payload, toolchain.restrict(target), toolchain, options, winners)
 
 
-def _compiled(payload: Payload, target: Target, toolchain: Toolchain, options: Options, winners: Winners) -> Plans:
+def _compiled(payload: GraphSource, target: Target, toolchain: Toolchain, options: Options, winners: Winners) -> Plans:
     key = digest(
         payload.identity, repr((target, options.storage, winners)), toolchain.identity, _compiler_fingerprint()
     )

@@ -14,7 +14,7 @@ from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.session import Session
 from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.graph import StorageKind
-from vkdelegate.serialization.pte import Method, ProgramFile, Source
+from vkdelegate.serialization.pte import DataPaths, Method, ProgramFile, Source
 from vkdelegate.serialization.tuning import APPENDIX_ENTRY, decode_tuning
 from vkdelegate.shaders.discovery import Compiler
 
@@ -94,6 +94,7 @@ class Program:
 def load(
     source: Source,
     *,
+    data: DataPaths = None,
     device: int | str | None = None,
     profile: str | os.PathLike[str] | None = None,
     compiler: Compiler = None,
@@ -102,8 +103,9 @@ def load(
 ) -> Program:
     """Load a .pte from a path or from bytes.
 
+    `data` names .ptd files with its weights; by default it is the one beside it with the same name.
     `device` is a device's number, or part of its name. By default a real GPU is preferred to a software one.
     `profile` restricts the device to a named profile or a target file. `compiler` names a glslc or glslangValidator.
     `storage` overrides the one chosen at export. A run fails after `timeout` seconds.
     """
-    return Program(ProgramFile(source), Options(device, profile, compiler, storage, timeout))
+    return Program(ProgramFile(source, data), Options(device, profile, compiler, storage, timeout))

@@ -1,37 +1,26 @@
 """What the delegated parts of one program share: a device, weights and state."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
-import numpy as np
-
-from vkdelegate.runtime.executable import Array, Executable
+from vkdelegate.runtime.executable import Executable
+from vkdelegate.runtime.imported import ImportedGraph, ImportedPartition
 from vkdelegate.runtime.options import Options
+from vkdelegate.runtime.partition import Partition
 from vkdelegate.runtime.plans import plans_for, winners_for
 from vkdelegate.runtime.vulkan.device import Scope, open_device
 from vkdelegate.runtime.weights import Weights
-from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.graph import BACKEND_ID
+from vkdelegate.serialization.payload import GraphSource, Payload
+from vkdelegate.serialization.pte import Method
 from vkdelegate.serialization.tuning import Winners
 
 
-class Partition:
-    """One delegate call. It has a plan for every size, and perhaps faster ones for particular shapes."""
+def graph_source(backend: str, data: memoryview, place: str) -> Payload | ImportedGraph:
+    return Payload(data) if backend == BACKEND_ID else ImportedGraph(data, place)
 
-    def __init__(self, executables: Sequence[Executable]) -> None:
-        *special, self._general = executables
-        self._special = {tuple(port.shape for port in item.plan.inputs): item for item in special}
-        self.inputs, self.outputs = self._general.plan.inputs, self._general.plan.outputs
-        self.observer: Callable[[Executable, Sequence[Any]], None] | None = None
 
-    def executable(self, given: Sequence[Any]) -> Executable:
-        return self._special.get(tuple(map(np.shape, given)), self._general) if self._special else self._general
-
-    def run(self, given: Sequence[Any]) -> list[Array]:
-        """The outputs are the device's own memory, and last only until the next run."""
-        executable = self.executable(given)
-        if self.observer:
-            self.observer(executable, given)
-        return executable.run(given)
+def graph_sources(method: Method) -> list[Payload | ImportedGraph]:
+    return [graph_source(call.backend, call.payload, f"{method.name}/{n}") for n, call in enumerate(method.calls)]
 
 
 class Session:
@@ -40,7 +29,9 @@ class Session:
     ) -> None:
         self.device, self.options = open_device(options.device), options
         self.target = options.restrict(self.device.adapter.target)
-        self.weights = Weights(Scope(self.device), read)
+        self._inline: dict[str, memoryview] = {}
+        inline = self._inline
+        self.weights = Weights(Scope(self.device), lambda key: inline[key] if key in inline else read(key))
         self._partitions: dict[str, Partition] = {}
         self._tuning = tuning or {}
 
@@ -48,14 +39,23 @@ class Session:
     def partitions(self) -> list[Partition]:
         return list(self._partitions.values())
 
-    def partition(self, payload: Payload) -> Partition:
-        key = payload.identity
-        if key not in self._partitions:
-            plans = plans_for(
-                payload, self.target, self.options, winners_for(payload, self.device.adapter.name, self._tuning)
-            )
-            self._partitions[key] = Partition([Executable(p, self.weights, self.target, self.options) for p in plans])
-        return self._partitions[key]
+    def partition(self, source: Payload | ImportedGraph) -> Partition | ImportedPartition:
+        if isinstance(source, Payload):
+            return self._compiled(source)
+        self.add_constants(source)
+        return ImportedPartition(source, self._compiled)
+
+    def add_constants(self, source: Payload | ImportedGraph) -> None:
+        """Older files for ExecuTorch's backend hold their weights inside the delegate's data."""
+        self._inline.update(source.blob.constants if isinstance(source, ImportedGraph) else {})
+
+    def _compiled(self, source: GraphSource) -> Partition:
+        if source.identity not in self._partitions:
+            winners = winners_for(source, self.device.adapter.name, self._tuning)
+            plans = plans_for(source, self.target, self.options, winners)
+            executables = [Executable(plan, self.weights, self.target, self.options) for plan in plans]
+            self._partitions[source.identity] = Partition(executables)
+        return self._partitions[source.identity]
 
     def close(self) -> None:
         self._partitions.clear()

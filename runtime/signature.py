@@ -1,7 +1,7 @@
 """The inputs and outputs of a method, read without a device."""
 
-from vkdelegate.serialization.graph import Graph
-from vkdelegate.serialization.payload import Payload
+from vkdelegate.runtime.session import graph_sources
+from vkdelegate.serialization.graph import BACKEND_ID, Graph
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.pte import Method
 from vkdelegate.serialization.symbolic import Symbol
@@ -9,10 +9,11 @@ from vkdelegate.serialization.symbolic import Symbol
 
 def describe_method(method: Method) -> tuple[list[Parameter], list[Parameter], list[Graph]]:
     """Inputs, outputs and partitions. Only a partition knows an input's name and the lower bounds of its sizes."""
-    graphs = [Payload(call.payload).graph() for call in method.calls]
+    graphs = [source.graph() for source in graph_sources(method)]
     values = {
         slot: value
         for call, graph in zip(method.calls, graphs)
+        if call.backend == BACKEND_ID
         for slot, value in zip(call.arguments, (*graph.inputs, *graph.outputs))
     }
 

@@ -13,6 +13,7 @@ from vkdelegate.serialization.tables import Record, schema
 
 GRAPH_VERSION = 1
 BACKEND_ID = "VkDelegate"
+EXECUTORCH_BACKEND_ID = "VulkanBackend"
 CUSTOM_VARIANTS = "#variants"
 MAX_NODES = 100_000
 MAX_RANK = 32

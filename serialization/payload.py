@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from vkdelegate.serialization.errors import FormatError, damaged
 from vkdelegate.serialization.files import digest, with_checksum, without_checksum
@@ -17,6 +18,14 @@ def encode_payload(graph: Graph, plans: Mapping[str, Sequence[Plan]]) -> bytes:
     stored = [{"target": name, "plans": zlib.compress(encode_plans(own))} for name, own in plans.items()]
     record = {"version": PAYLOAD_VERSION, "graph": encode_graph(graph), "stored": stored}
     return with_checksum(schema("payload").encode(record))
+
+
+class GraphSource(Protocol):
+    identity: str  # the same only for equal graphs
+
+    def graph(self) -> Graph: ...
+
+    def stored_plans(self) -> dict[str, tuple[Plan, ...]]: ...
 
 
 class Payload:

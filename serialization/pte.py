@@ -5,8 +5,9 @@ The numbers passed to `Table` are field positions in ExecuTorch's program schema
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from numpy.typing import NDArray
 from vkdelegate.serialization.appendix import decode_appendix, encode_appendix
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError, damaged
+from vkdelegate.serialization.external import read_ptd
 from vkdelegate.serialization.files import map_file
-from vkdelegate.serialization.graph import BACKEND_ID, MAX_RANK
-from vkdelegate.serialization.payload import Payload
+from vkdelegate.serialization.graph import BACKEND_ID, EXECUTORCH_BACKEND_ID, MAX_RANK
 from vkdelegate.serialization.tables import Table, span, unpack
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+DataPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 SCALAR_TYPES = {
     0: "uint8",
@@ -60,6 +62,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class DelegateCall:
+    backend: str
     payload: memoryview
     arguments: tuple[int, ...]  # slots of the inputs, then of the outputs
 
@@ -75,7 +78,8 @@ class Method:
 
 
 class ProgramFile:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, external: DataPaths = ()) -> None:
+        """`external` are .ptd files. By default it is the one with the program's own name, if there is one."""
         if isinstance(source, bytes | bytearray | memoryview):
             self.path, self.data = None, memoryview(source)
         else:
@@ -83,6 +87,10 @@ class ProgramFile:
         self.name = self.path or "the given data"
         if bytes(self.data[4:6]) != b"ET":
             raise FormatError(f"{self.name} is not an ExecuTorch program. Make one with `vkdelegate export`")
+        paths = [external] if isinstance(external, str | os.PathLike) else list(external or ())
+        beside = [Path(self.path).with_suffix(".ptd")] if self.path else []
+        self.external_paths = [os.fspath(path) for path in paths or filter(Path.is_file, beside)]
+        self._external = {key: data for path in self.external_paths for key, data in read_ptd(path).items()}
         try:
             self._read()
         except (LookupError, ValueError) as error:
@@ -95,13 +103,15 @@ class ProgramFile:
             raise InputError(f"the program has no method '{name}'. It has: {', '.join(self.methods)}")
         return self.methods[name]
 
-    def payloads(self, method: str) -> list[Payload]:
-        return [Payload(call.payload) for call in self.method(method).calls]
-
     def weight(self, key: str) -> memoryview:
-        if key not in self.named_data:
-            raise FormatError(f"{self.name} lacks the data of weight {key}. Export it again")
-        return self.named_data[key]
+        if key in self.named_data:
+            return self.named_data[key]
+        if key not in self._external:
+            raise FormatError(
+                f"{self.name} lacks the data of weight {key}. If it was exported with its weights in .ptd files, "
+                "name those with `data=` or `--data`"
+            )
+        return self._external[key]
 
     def with_appendix(self, entries: Mapping[str, bytes]) -> list[bytes | memoryview]:
         """The pieces of this file, with `entries` in place of its appendix."""
@@ -133,8 +143,10 @@ class ProgramFile:
                 foreign.append(operators[body.scalar(0, "i")])
             elif kind == _DELEGATE_CALL:
                 delegate = delegates[body.scalar(0, "i")]
-                if delegate.string(0) == BACKEND_ID:
-                    calls.append(DelegateCall(self._payload(delegate.required(1)), body.scalars(1, "i")))
+                if delegate.string(0) in (BACKEND_ID, EXECUTORCH_BACKEND_ID):
+                    calls.append(
+                        DelegateCall(delegate.string(0), self._payload(delegate.required(1)), body.scalars(1, "i"))
+                    )
                 else:
                     foreign.append(f"the {delegate.string(0)} delegate")
             elif kind != _FREE_CALL:
@@ -162,10 +174,15 @@ class ProgramFile:
         if sorted(order) != list(range(len(shape))) or min(shape, default=0) < 0:
             raise damaged("a tensor's shape is impossible")
         data_index, is_mutable = tensor.scalar(5, "I"), tensor.table(6) is not None
-        if dtype is None or is_mutable or not data_index:
+        extra = tensor.table(9)
+        external_key = extra.string(1) if extra and extra.scalar(2, "B") else None
+        if dtype is None or is_mutable or not (data_index or external_key in self._external):
             return Slot(dtype, shape, order, tensor.scalar(8, "B") != 0)
-        constants = self._root.required(5)
-        segment, offset = self._segments[constants.scalar(0, "I")], constants.scalars(1, "Q")[data_index]
+        if external_key:
+            segment, offset = self._external[external_key], 0
+        else:
+            constants = self._root.required(5)
+            segment, offset = self._segments[constants.scalar(0, "I")], constants.scalars(1, "Q")[data_index]
         stored = span(segment, offset, math.prod(shape) * NUMPY_DTYPES[dtype].itemsize)
         array = np.frombuffer(stored, NUMPY_DTYPES[dtype]).reshape([shape[axis] for axis in order])
         return Slot(dtype, shape, order, constant=array.transpose(np.argsort(order)))

@@ -100,6 +100,13 @@ def _sample_case(op, sample):
     return Case(Function(call), tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors))
 
 
+def _is_comparable(name, sample):
+    has_dropout = name.endswith("multi_head_attention_forward") and sample.kwargs["training"]
+    # An unstable sort may order equal values in any way, and only single-precision samples have no ties.
+    has_ties = name == "argsort" and sample.input.dtype != torch.float32 and not sample.kwargs.get("stable")
+    return sample.kwargs.get("device", "cpu") == "cpu" and not has_dropout and not has_ties
+
+
 def cases_of(group, samples, seed):
     suite, name, *dtype = group.split("/")
     torch.manual_seed(seed)
@@ -111,7 +118,7 @@ def cases_of(group, samples, seed):
             for s in found
             if all(x.layout == torch.strided for x in pytree.tree_leaves((s.input, s.args)) if torch.is_tensor(x))
         ]
-        cases = [_sample_case(op, sample) for sample in found if sample.kwargs.get("device", "cpu") == "cpu"]
+        cases = [_sample_case(op, sample) for sample in found if _is_comparable(name, sample)]
     else:
         cases, test = [], executorch_tests()[name]
         collector = SimpleNamespace(

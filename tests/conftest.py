@@ -29,3 +29,9 @@ def validation_messages():
     yield messages
     log.removeHandler(handler)
     assert messages == []
+
+
+@pytest.fixture
+def needs_matrix_units():
+    """`scripts/test` sets this for the driver and compiler that have them."""
+    return bool(os.environ.get("VKDELEGATE_TEST_REQUIRES_MATRIX_UNITS"))

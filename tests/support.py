@@ -1,5 +1,6 @@
 """Helpers that run a PyTorch function on Vulkan and compare it with eager."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+from typer.testing import CliRunner
 
 from vkdelegate.backend import export
 from vkdelegate.backend.direct import decompose, direct_graph
@@ -19,11 +21,12 @@ from vkdelegate.compiler.planner import Planner, compile_plans
 from vkdelegate.runtime import load
 from vkdelegate.runtime.executable import Executable
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.session import Partition
+from vkdelegate.runtime.partition import Partition
 from vkdelegate.runtime.vulkan.device import Scope, open_device
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import find_toolchain
+from vkdelegate.tools.cli import app
 from vkdelegate.tools.tensors import to_array as to_numpy
 
 ROOT = Path(__file__).parent.parent
@@ -142,3 +145,14 @@ def command(*arguments, **options):
         result.stderr
     )
     return result
+
+
+def invoke(*arguments, status=0):
+    """Run a command in this process, which has torch imported already, and give what it printed."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stdout
+
+
+def report(*arguments, status=0):
+    return json.loads(invoke(*arguments, "--json", status=status))

@@ -42,6 +42,8 @@ def profile_run(
     program: Program, inputs: Sequence[Any], method: str, roofline: Roofline | None, seconds: float
 ) -> tuple[list[DispatchTime], float]:
     """Each dispatch when it runs alone, and the seconds of them all when independent ones overlap."""
+    program.run(*inputs, method=method)  # an imported call may compile only now
+    program.reset()
     with _watching(program) as calls:
         program.run(*inputs, method=method)
     rows, total = [], 0.0

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from vkdelegate.runtime.arguments import describe
+from vkdelegate.runtime.session import graph_sources
 from vkdelegate.runtime.signature import describe_method
-from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.plan import Parameter, Plan, Role
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.symbolic import bounds
@@ -38,11 +38,9 @@ class MethodSummary:
                 "precision": graph.precision,
                 "storage": graph.storage,
                 "operators": dict(Counter(node.op for node in graph.nodes).most_common()),
-                "plans": [
-                    _plan_as_json(name, plans[-1]) for name, plans in Payload(call.payload).stored_plans().items()
-                ],
+                "plans": [_plan_as_json(name, plans[-1]) for name, plans in source.stored_plans().items()],
             }
-            for graph, call in zip(self.graphs, self.method.calls)
+            for graph, source in zip(self.graphs, graph_sources(self.method))
         ]
         return {
             "name": self.method.name,

@@ -73,10 +73,11 @@ class Tuner:
             trials.append((executable, choices))
 
         # Back to back, because a GPU lowers its clock severalfold in a pause.
-        time_whole_plan(self._default, seconds)
+        time_whole_plan(self._default, 2 * seconds)
+        passes = [[time_dispatches(plan, self._inputs, seconds / 8) for plan, _ in trials] for _ in range(2)]
         timings: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for executable, tried in trials:
-            for name, spent in zip(self._signatures, time_dispatches(executable, self._inputs, seconds / 4)):
+        for (_, tried), times in zip(trials, np.min(passes, axis=0)):
+            for name, spent in zip(self._signatures, times):
                 if name in tried:
                     timings[name][tried[name]] += float(spent)
         fastest = {name: min(own, key=own.__getitem__) for name, own in timings.items()}
@@ -86,6 +87,7 @@ class Tuner:
 
         final = self._build(winners)
         is_right = self._agrees(final)
+        time_whole_plan(final, 2 * seconds)
         before, after = np.min([[time_whole_plan(e, seconds / 2) for e in (self._default, final)] for _ in range(2)], 0)
         if not is_right or after >= before:
             winners, after = {}, before

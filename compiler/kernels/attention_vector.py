@@ -14,6 +14,11 @@ def _heads_together(root: VectorAttention, variant: Variant) -> int:
     return max(n for n in range(1, _MAX_GROUPED_HEADS + 1) if root.group % n == 0) if variant["grouped"] else 1
 
 
+def _lanes(job: Job) -> int:
+    """The threads that share a key."""
+    return 1 << (max(upper(item.shape[3]) for item in job.kernel.root.fields[1:3]) // 8 - 1).bit_length()
+
+
 def candidates(job: Job) -> list[Variant]:
     root = job.kernel.root.tensor
     assert isinstance(root, VectorAttention)
@@ -23,7 +28,7 @@ def candidates(job: Job) -> list[Variant]:
 
     def fits(variant: Variant) -> bool:
         threads: int = variant["size"]
-        shared_bytes: int = 4 * threads * (10 + variant["depth"])
+        shared_bytes: int = 4 * threads * (10 + variant["depth"] * (_lanes(job) > job.shuffle_span(variant)))
         return threads <= job.target.max_invocations and shared_bytes <= job.target.max_shared_bytes
 
     def rank(variant: Variant) -> tuple[bool, bool, bool, int]:
@@ -49,7 +54,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     vectors = upper(key.shape[3]) // 8, upper(value.shape[3]) // 8
     constants |= {"SPLITS": splits, "KEY_VECTORS": vectors[0], "VALUE_VECTORS": vectors[1]}
     options |= {
-        "lanes": 1 << (max(vectors) - 1).bit_length(),
+        "lanes": _lanes(job),
         "heads": _heads_together(root, variant),
         "shuffle_span": job.shuffle_span(variant),
     }

@@ -4,12 +4,17 @@ from vkdelegate.compiler.hooks import Hooks
 from vkdelegate.compiler.ir import Scatter
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.compiler.layout import index_at
+from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import ceil_div, product, upper
 from vkdelegate.shaders.variants import Variant, supported_variants
 
 
 def candidates(job: Job) -> list[Variant]:
-    best = job.vector_width(product(job.kernel.root.walked))
+    count = product(job.kernel.root.walked)
+    best = job.vector_width(count)
+    if upper(count) <= job.resident_threads // 16:
+        # Too small to be bound by memory, so as many threads as write whole words are quickest.
+        best = min(best, max(max(32 // BITS[job.storages[write.tensor].dtype] for write in job.kernel.writes), 1))
     return sorted(supported_variants("pointwise", job.target), key=lambda variant: variant["width"] != best)
 
 

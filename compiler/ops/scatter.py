@@ -2,6 +2,7 @@
 dtype and gives the same bits in each run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from vkdelegate.compiler.ir import Tensor, flatten, pointwise, unflatten
 from vkdelegate.compiler.ops.common import (
@@ -158,6 +159,15 @@ def scatter(
 @lowers("scatter_add")
 def scatter_add(out: Value, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return scatter(out, x, dim, index, source, "sum")
+
+
+@lowers("max_pool2d_with_indices_backward")
+def max_pool_gradient(out: Value, gradient: Tensor, *rest: Any) -> Tensor:
+    """The one backward operator here, because ExecuTorch's CPU kernel adds to memory that it has not cleared."""
+    planes, indices = out.shape[:-2], rest[-1]
+    zeros = full((*planes, product(out.shape[-2:])), 0, out.dtype)
+    flat = (*planes, product(gradient.shape[-2:]))
+    return reshape(scatter(out, zeros, -1, reshape(indices, flat), reshape(gradient, flat), "sum"), out.shape)
 
 
 def _selection_ranks(mask: Tensor) -> Tensor:

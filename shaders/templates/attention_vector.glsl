@@ -13,7 +13,7 @@
 
 {{ combine.define("sum_lanes", "float", depth, lanes, 1, "a + b", shuffle_span) }}
 {{ combine.define("max_slots", "float", 1, threads // lanes, lanes, "max(a, b)", shuffle_span) }}
-{{ combine.define("sum_slots", "float", 9, threads // lanes, lanes, "a + b", shuffle_span) }}
+{{ combine.define("sum_slots", "float", 9, threads // lanes, lanes, "a + b", shuffle_span, only_first=true) }}
 {% endblock %}
 
 {% block main %}

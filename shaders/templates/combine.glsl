@@ -1,7 +1,8 @@
 {# Defines `name(inout type value[count])`, which leaves each of `lanes` threads with the combination of all
    their values. The threads are `stride` apart, and every thread of the workgroup must call it. Neighbours
-   exchange by shuffles, and the rest through shared memory, up to 16 at a time. #}
-{% macro define(name, type, count, lanes, stride, combination, shuffle_span) %}
+   exchange by shuffles, and the rest through shared memory, up to 16 at a time. With `only_first`, just the first
+   thread is sure to get the result. #}
+{% macro define(name, type, count, lanes, stride, combination, shuffle_span, only_first=false) %}
 {% set shuffled = [[shuffle_span // stride, 1] | max, lanes] | min %}
 {% if shuffled < lanes %}
 shared {{ type }} {{ name }}_exchange[{{ count }}][THREADS];
@@ -21,6 +22,9 @@ void {{ name }}(inout {{ type }} value[{{ count }}]) {
   barrier();
   [[unroll]] for (int i = 0; i < {{ count }}; i++) {
     const int first = thread & ~{{ distance * (partners - 1) }};
+{% if only_first %}
+    if (thread != first) break;
+{% endif %}
     value[i] = {{ name }}_exchange[i][first];
     [[unroll]] for (int n = 1; n < {{ partners }}; n++) {
       const {{ type }} a = value[i], b = {{ name }}_exchange[i][first + n * {{ distance }}];

@@ -8,7 +8,7 @@
 #define ROWS {{ rows }}
 #define LANES {{ lanes }}
 #define SUMS {{ squares + is_normed }}
-{{ combine.define("sum_lanes", "float", "SUMS", lanes, 1, "a + b", shuffle_span) }}
+{{ combine.define("sum_lanes", "float", "SUMS", lanes, 1, "a + b", shuffle_span, only_first=true) }}
 
 float dot_product(float a[WIDTH], float b[WIDTH]) {
   float sum = 0.0;
@@ -28,12 +28,12 @@ void accumulate(int batch, int first_row, int wanted, inout float sums[SUMS]) {
 {% if is_scaled[part] %}
   load_scale{{ part }}(batch, min(first_row + {{ row }}, N - 1), step, scale);
 {% endif %}
-  sums[{{ part * rows + row }}] += counts ? dot_product(x, w){{ " * scale[0]" if is_scaled[part] else "" }} : 0.0;
+  sums[{{ part * rows + row }}] += mix(0.0, dot_product(x, w){{ " * scale[0]" if is_scaled[part] else "" }}, counts);
 {% endfor %}
 {% endfor %}
 {% if is_normed %}
   load_normed(batch, 0, step, x);
-  sums[{{ squares }}] += counts ? dot_product(x, x) : 0.0;
+  sums[{{ squares }}] += mix(0.0, dot_product(x, x), counts);
 {% endif %}
 }
 {% endblock %}

@@ -215,6 +215,12 @@ ROWS = {
         ),
         lambda: (randn(5, 7),),
     ),
+    "the gradient of max pooling": (
+        lambda x: torch.ops.aten.max_pool2d_with_indices_backward(
+            x[..., :3, :3], x, [3, 3], [2, 2], [1, 1], [1, 1], False, F.max_pool2d(x, 3, 2, 1, return_indices=True)[1]
+        ),
+        lambda: (randn(2, 3, 5, 6),),
+    ),
     "rank 0 and rank 9": (
         lambda s, x: (s * 2, s.softmax(0), (x + s).transpose(0, 8).sum(3)),
         lambda: (torch.tensor(3.0), randn(2, 1, 2, 3, 1, 2, 1, 2, 3)),

@@ -1,7 +1,5 @@
 """Every declared variant that the device supports, at sizes that leave ragged edges."""
 
-import os
-
 from kernel_cases import case
 from support import device_target
 from vkdelegate.shaders.variants import declared_variants, supported_variants, templates
@@ -29,9 +27,9 @@ def test_variant_matches_eager(variant):
         assert device_target().max_shared_bytes < 48 << 10 or is_part_of_a_subgroup
 
 
-def test_matrix_units_are_used_exactly_where_they_exist():
+def test_matrix_units_are_used_exactly_where_they_exist(needs_matrix_units):
     has_units = "cooperative_matrix" in device_target().features
-    assert has_units or not os.environ.get("VKDELEGATE_TEST_REQUIRES_MATRIX_UNITS")
+    assert has_units or not needs_matrix_units
     for family in ("matmul", "attention"):
         assert declared_variants(f"{family}_cooperative")
         assert (f"{family}_cooperative" in case(f"{family}_cooperative").kernels()) == has_units

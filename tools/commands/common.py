@@ -35,6 +35,7 @@ TARGET_NAMES = f"a profile ({', '.join(PROFILES)}) or a file from `doctor --json
 
 Model = Annotated[Path, typer.Argument(help="A .pte file.")]
 Inputs = Annotated[list[str] | None, typer.Argument(help=".npy, .npz or .safetensors files, in order or as NAME=FILE.")]
+Data = Annotated[list[Path] | None, typer.Option(help="A .ptd file with the model's weights.")]
 Device = Annotated[str | None, typer.Option(help="A device's number, or part of its name.")]
 Profile = Annotated[str | None, typer.Option(help=f"Restrict the device to {TARGET_NAMES}.")]
 Compiler = Annotated[str | None, typer.Option(help="The glslc or glslangValidator to use.")]

@@ -32,7 +32,7 @@ def ops(
             names.add(case[0])
             if common.matches(pattern, case[0]):
                 progress(f"Testing {case[0]}", 0, 0)
-                rows += run_case(case, options, 0.01 if quick else 0.2)
+                rows += run_case(case, options, 0.01 if quick else 0.25)
     if not rows:
         raise InputError(f"no case matches '{pattern}'. There are: {', '.join(sorted(names))}")
     failed = [row for row in rows if not row.passed]

@@ -31,6 +31,7 @@ def profile(
     trace: Annotated[Path | None, typer.Option(help="Write a JSON trace for Perfetto.")] = None,
     method: common.MethodName = "forward",
     quick: common.Quick = False,
+    data: common.Data = None,
     device: common.Device = None,
     profile: common.Profile = None,
     compiler: common.Compiler = None,
@@ -41,7 +42,7 @@ def profile(
     from vkdelegate.tools.probes.roofline import roofline_of
     from vkdelegate.tools.profiling import as_trace, profile_run
 
-    file, options = ProgramFile(model), Options(device, profile, compiler, common.storage_kind(storage))
+    file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage))
     expected = MethodSummary(file, method).inputs
     arrays = read_inputs(inputs, expected) if inputs else made_up_inputs(expected)
     with common.load_with_progress(file, options) as program:
@@ -50,7 +51,7 @@ def profile(
         except NoCompilerError as error:
             roofline = None
             logging.getLogger("vkdelegate").warning("The roofline cannot be measured: %s", error)
-        rows, seconds = profile_run(program, arrays, method, roofline, 0.05 if quick else 0.5)
+        rows, seconds = profile_run(program, arrays, method, roofline, 0.05 if quick else 1)
     if trace:
         try:
             with atomic_write(trace) as target:

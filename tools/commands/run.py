@@ -21,6 +21,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     inputs: common.Inputs = None,
     method: common.MethodName = "forward",
+    data: common.Data = None,
     device: common.Device = None,
     profile: common.Profile = None,
     compiler: common.Compiler = None,
@@ -29,7 +30,7 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Run a model once. The outputs are saved as output_0, output_1 and so on."""
-    file, options = ProgramFile(model), Options(device, profile, compiler, common.storage_kind(storage), timeout)
+    file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage), timeout)
     arrays = read_inputs(inputs or [], MethodSummary(file, method).inputs)
     with common.load_with_progress(file, options) as program:
         results = program.run(*arrays, method=method)
@@ -48,6 +49,7 @@ def bench(
     inputs: common.Inputs = None,
     runs: Annotated[int | None, typer.Option(min=1, help="Timed runs; by default as many as take 2 seconds.")] = None,
     method: common.MethodName = "forward",
+    data: common.Data = None,
     device: common.Device = None,
     profile: common.Profile = None,
     compiler: common.Compiler = None,
@@ -56,7 +58,7 @@ def bench(
     as_json: common.Json = False,
 ) -> None:
     """Time a model from host to host. Without input files, inputs are made up at their largest sizes."""
-    file, options = ProgramFile(model), Options(device, profile, compiler, common.storage_kind(storage), timeout)
+    file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage), timeout)
     expected = MethodSummary(file, method).inputs
     arrays = read_inputs(inputs, expected) if inputs else made_up_inputs(expected)
     start = time.perf_counter()

@@ -8,6 +8,7 @@ import typer
 
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.plans import remember_winners
+from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.plan import Parameter
@@ -24,6 +25,7 @@ def tune(
         Path | None, typer.Option("--output", "-o", help="Write the model with the winners; it may be MODEL itself.")
     ] = None,
     quick: common.Quick = False,
+    data: common.Data = None,
     device: common.Device = None,
     profile: common.Profile = None,
     compiler: common.Compiler = None,
@@ -34,15 +36,16 @@ def tune(
     from vkdelegate.tools.tuning import Tuner
     from vkdelegate.tools.workbench import open_bench
 
-    file, results = ProgramFile(model), []
+    file, results = ProgramFile(model, data), []
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise InputError(f"cannot write {output}: name a file in a folder that exists")
     with open_bench(file.weight, Options(device, profile, compiler)) as bench, console.progress() as progress:
         name, payloads = (
             bench.session.device.adapter.name,
-            [p for method in file.methods for p in file.payloads(method)],
+            [p for method in file.methods.values() for p in graph_sources(method)],
         )
         for payload in {payload.identity: payload for payload in payloads}.values():
+            bench.session.add_constants(payload)
             graph, winners = payload.graph(), dict[str, str]()
             for part in filter(None, (graph, single_step(graph))):
                 inputs = made_up_inputs([Parameter(v.name, v.dtype, v.shape, v.equals) for v in part.inputs])

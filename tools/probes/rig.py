@@ -37,7 +37,8 @@ class Rig:
         toolchain = find_toolchain(target, options.compiler)
         warn_of_loss(toolchain, target)
         self.target = toolchain.restrict(target)
-        self.seconds = 0.02 if is_quick else 0.3
+        # After the pause for compiling, a GPU takes most of a second to raise its clock.
+        self.seconds = self.by_kind(1, 5, 5) * (0.02 if is_quick else 0.2)
 
     def by_kind(self, software: int, integrated: int, discrete: int) -> int:
         """A size that keeps this kind of device busy, but not for long."""

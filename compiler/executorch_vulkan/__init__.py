@@ -1,0 +1,1 @@
+"""Everything that is particular to files for ExecuTorch's own Vulkan backend."""
