@@ -17,6 +17,7 @@ from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.scalars import pin_scalar_dtypes
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import make_mutations_explicit, tag_state
 from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
@@ -63,7 +64,7 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return make_mutations_explicit(flatten_nonzero(numbers_to_tensors(exported_program)))
+        return make_mutations_explicit(pin_scalar_dtypes(flatten_nonzero(numbers_to_tensors(exported_program))))
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram

@@ -60,7 +60,13 @@ def run_case(case: str, folder: Path, options: argparse.Namespace) -> dict[str, 
     for precision in options.precisions:
         with runners.ours(folder / f"{case}.{precision}.pte", example) as run:
             row[f"vkdelegate {precision}"] = measure(run, reference, options.seconds)
-        compiles = [False, True] if options.compile and precision == "fp16" else [False]
+        if case in options.imported:
+            with runners.ours(folder / f"{case}.imported.{precision}.pte", example) as run:
+                row[f"vkdelegate imported {precision}"] = measure(run, reference, options.seconds)
+        if options.no_matrix_units and precision == "fp16" and case in models.BATCH_ONE:
+            with runners.ours(folder / f"{case}.fp16.pte", example, runners.target_without_matrix_units(folder)) as run:
+                row["vkdelegate no matrix units fp16"] = measure(run, reference, options.seconds)
+        compiles = [False, True] if options.compile and precision == "fp16" and case not in models.OTHERS else [False]
         for is_compiled in compiles if has_cuda else []:
             with runners.cuda_graph(model, example, precision, is_compiled) as run:
                 name = "compiled graph" if is_compiled else "CUDA graph"
@@ -119,6 +125,8 @@ def main() -> None:
     parser.add_argument("--others", action="store_true", help="add models that no heuristic was fitted to")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (slow)")
+    parser.add_argument("--no-matrix-units", action="store_true", help="add fp16 without cooperative matrices")
+    parser.add_argument("--imported", nargs="+", default=(), help="also run ExecuTorch's Vulkan files of these cases")
     parser.add_argument("--no-ncnn", action="store_true")
     parser.add_argument("--ncnn-timeout", type=float, default=120, help="seconds until ncnn counts as failed")
     parser.add_argument("--seconds", type=float, default=0.5, help="how long to time each cell")
@@ -133,7 +141,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(exist_ok=True)
-        jobs = [(case, p) for case in cases for p in options.precisions if not (folder / f"{case}.{p}.pte").exists()]
+        jobs = [(case, precision) for case in cases for precision in options.precisions]
+        jobs += [(case, f"imported.{precision}") for case in options.imported for precision in options.precisions]
+        jobs = [(case, kind) for case, kind in jobs if not (folder / f"{case}.{kind}.pte").exists()]
+        if options.compile and torch.cuda.is_available():
+            jobs[:0] = [(case, "compiled") for case in cases if case not in models.OTHERS]
         if runners.has_ncnn() and not options.no_ncnn:
             jobs += [(case, "ncnn") for case in cases if case in models.BATCH_ONE]
         with ProcessPoolExecutor(os.cpu_count(), SPAWN) as pool:

@@ -11,7 +11,7 @@ BATCHED = ("resnet50@32", "bert_base@32")
 OTHERS = ("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "distilbert@4", "vit_s16@2")
 
 _IMAGE = (3, 224, 224)
-_TRANSFORMERS = ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc")
+_TRANSFORMERS = ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc", "layers")
 
 
 class FirstOutput(torch.nn.Module):
@@ -46,6 +46,9 @@ def _transformer(name: str, attention: str) -> tuple[torch.nn.Module, Callable[[
         return hf.WhisperModel(hf.WhisperConfig(**options)).encoder, lambda batch: torch.randn(batch, 80, 3000)
     if name == "distilbert":
         return hf.DistilBertModel(hf.DistilBertConfig(**options)), ids
+    if name.startswith("layers"):
+        options |= {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": int(name.removeprefix("layers"))}
+        return hf.BertModel(hf.BertConfig(**options), add_pooling_layer=False), ids
     if name in ("minilm", "vit_s16"):
         options |= {"hidden_size": 384, "intermediate_size": 1536}
     if name.startswith("vit"):
@@ -56,14 +59,14 @@ def _transformer(name: str, attention: str) -> tuple[torch.nn.Module, Callable[[
 
 
 def is_available(case: str) -> bool:
-    return case.partition("@")[0] in _TRANSFORMERS or importlib.util.find_spec("torchvision") is not None
+    return case.startswith(_TRANSFORMERS) or importlib.util.find_spec("torchvision") is not None
 
 
 def build(case: str, attention: str = "sdpa") -> tuple[torch.nn.Module, torch.Tensor]:
     """The model and its input for a case such as "resnet50", or "resnet50@32" for a batch of 32."""
     name, _, batch = case.partition("@")
     torch.manual_seed(0)
-    if name in _TRANSFORMERS:
+    if name.startswith(_TRANSFORMERS):
         model, example = _transformer(name, attention)
         return FirstOutput(model).eval(), example(int(batch or 1))
     return _torchvision(name).eval(), torch.randn(int(batch or 1), *_IMAGE)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import json
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from models import build
 
 from vkdelegate.backend import export
 from vkdelegate.runtime import load
+from vkdelegate.runtime.vulkan.device import open_device
+from vkdelegate.serialization.profiles import target_as_json
 
 Run = Callable[[], np.ndarray]
 
@@ -22,12 +25,31 @@ def has_ncnn() -> bool:
 
 
 def prepare(case: str, kind: str, folder: Path) -> None:
-    """Write a case's file for our "fp32" or "fp16", or for "ncnn". This is slow, and needs no GPU."""
+    """The slow steps, which may run side by side: writing a case's files, and filling torch.compile's cache."""
     torch.set_num_threads(2)
-    if kind != "ncnn":
-        model, example = build(case)
-        export(model, (example,), folder / f"{case}.{kind}.pte", precision=kind)
+    if kind == "ncnn":
+        _convert_for_ncnn(case, folder)
         return
+    (model, example), path = build(case), folder / f"{case}.{kind}.pte"
+    if kind == "compiled":
+        with cuda_graph(model, example, "fp16", compiles=True):
+            return
+    if kind.startswith("imported"):
+        _export_with_executorch_vulkan(model, example, kind.endswith("fp16"), path)
+    else:
+        export(model, (example,), path, precision=kind, targets=None)
+
+
+def _export_with_executorch_vulkan(model: torch.nn.Module, example: torch.Tensor, is_half: bool, path: Path) -> None:
+    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    partitioner = VulkanPartitioner({"force_fp16": is_half})
+    lowered = to_edge_transform_and_lower(torch.export.export(model, (example,)), partitioner=[partitioner])
+    path.write_bytes(lowered.to_executorch().buffer)
+
+
+def _convert_for_ncnn(case: str, folder: Path) -> None:
     import pnnx
 
     model, example = build(case, attention="eager")
@@ -38,10 +60,16 @@ def prepare(case: str, kind: str, folder: Path) -> None:
     subprocess.run([converter, f"{case}.pt", shape, "fp16=0"], cwd=folder, capture_output=True, check=False)
 
 
+def target_without_matrix_units(folder: Path) -> Path:
+    target, path = open_device().adapter.target.without("cooperative_matrix"), folder / "target.json"
+    path.write_text(json.dumps({"target": target_as_json(target)}))
+    return path
+
+
 @contextmanager
-def ours(path: Path, example: torch.Tensor) -> Iterator[Run]:
+def ours(path: Path, example: torch.Tensor, profile: Path | None = None) -> Iterator[Run]:
     array = example.numpy()
-    with load(path) as program:
+    with load(path, profile=profile) as program:
         yield lambda: program.run(array)[0]
 
 

@@ -104,7 +104,8 @@ def _is_comparable(name, sample):
     has_dropout = name.endswith("multi_head_attention_forward") and sample.kwargs["training"]
     # An unstable sort may order equal values in any way, and only single-precision samples have no ties.
     has_ties = name == "argsort" and sample.input.dtype != torch.float32 and not sample.kwargs.get("stable")
-    return sample.kwargs.get("device", "cpu") == "cpu" and not has_dropout and not has_ties
+    is_elsewhere = "cuda" in repr((sample.args, sample.kwargs))
+    return not (has_dropout or has_ties or is_elsewhere)
 
 
 def cases_of(group, samples, seed):

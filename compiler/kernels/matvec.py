@@ -20,14 +20,12 @@ def _matrices(job: Job) -> list[Field]:
     return [stage.fields[1] for stage in job.kernel.stages]
 
 
-def _width(job: Job, variant: Variant) -> int:
-    """The elements in 16 bytes of weights, or fewer if a row is no multiple of that."""
+def _width(job: Job) -> int:
+    """The elements in 16 bytes of weights, or fewer if a row is no multiple of that. More than 16 were slower."""
     weights = _matrices(job)[0]
     largest = max(tensors_read([weights]), key=lambda tensor: upper(tensor.numel), default=None)
     widest = max(128 // BITS[job.storages[largest].dtype], 4) if largest else 4
-    return next(
-        w for w in (32, 16, 8, 4) if w <= min(widest, variant["span"]) and exact_divide(weights.shape[2], w) is not None
-    )
+    return next(w for w in (16, 8, 4) if w <= widest and exact_divide(weights.shape[2], w) is not None)
 
 
 def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
@@ -42,18 +40,15 @@ def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
 
 def candidates(job: Job) -> list[Variant]:
     batch, _, n = map(upper, job.kernel.root.tensor.shape)
-    parts = len(_matrices(job))
+    parts, width = len(_matrices(job)), _width(job)
+    steps = upper(_matrices(job)[0].shape[2]) // width
 
     def rank(variant: Variant) -> tuple[bool, float]:
         rows, lanes = variant["rows"], variant["lanes"]
-        width = _width(job, variant)
-        steps = upper(_matrices(job)[0].shape[2]) // width
         rounds, threads = math.ceil(steps / lanes), batch * math.ceil(n / rows) * lanes
         # In units of one weight: all threads' work, shared out, and then one thread's chain of waits.
         work = threads * (rounds * (rows * parts * (width + 16) + 2 * width) + rows * parts * 4 * math.log2(lanes))
-        waits = math.ceil(rounds * rows * parts / _LOADS_IN_FLIGHT) + (lanes > job.shuffle_span(variant)) / 4
-        busy = min(threads, job.resident_threads)
-        return not variant["shuffle"], work / busy + 256 * waits
+        return not variant["shuffle"], work / min(threads, 2 * job.resident_threads) + 256 * rounds
 
     return sorted(supported_variants("matvec", job.target), key=rank)
 
@@ -61,7 +56,7 @@ def candidates(job: Job) -> list[Variant]:
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root, (vector, weights, *normed) = job.kernel.root.tensor, job.kernel.root.fields
     assert isinstance(root, Matvec)
-    (batch, n, k), width = weights.shape, _width(job, variant)
+    (batch, n, k), width = weights.shape, _width(job)
     hooks.load("load_vector", vector, width)
     if normed:
         hooks.load("load_normed", normed[0], width)

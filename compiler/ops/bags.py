@@ -22,7 +22,7 @@ def embedding_bag(
     mode: int,
     _sparse: bool,
     weights: Tensor | None,
-    _includes_last_offset: bool,
+    includes_last_offset: bool,
     padding_id: int,
 ) -> list[Tensor]:
     """Only the first result: the others serve the backward pass."""
@@ -30,12 +30,16 @@ def embedding_bag(
     if ids.numel == 0:
         return [full(out.shape, 0, dtype)]
 
+    # Only here does PyTorch leave out the ids after the last offset, and even then a mean counts them.
+    stops_at_last_offset = includes_last_offset and mode != _MAX and padding_id < 0 and dtype != "float64"
+
     def has_begun(at: At, bag: Scalar) -> Scalar:
         return (bag < bags) & (offsets[lookup(bag, bags, faults=False),] <= at[0])
 
     def row(at: At) -> Scalar:
         value = cast(table.checked((lookup(ids[at[1],], table.shape[0]), at[2])), dtype)
-        return value * cast(weights[at[1],], dtype) if weights else value
+        value = value * cast(weights[at[1],], dtype) if weights else value
+        return where(offsets[bags,] > at[1], value, 0) if stops_at_last_offset else value
 
     def element(at: At) -> Scalar:
         value = folded[(0, *at)]

@@ -3,7 +3,6 @@ axes:
     - {shuffle: true, needs: [subgroups]}
     - {shuffle: false}
   team:  # `depth` keys for each thread are read at once; `grouped` heads share what is read
-    - {size: 1024, depth: 4, grouped: false}
     - {size: 512, depth: 4, grouped: false}
     - {size: 128, depth: 4, grouped: false}
     - {size: 256, depth: 4, grouped: true}

@@ -87,3 +87,19 @@ def test_a_failed_export_names_the_cause_and_keeps_the_old_file(tmp_path):
     with pytest.raises(ExportError, match="folder that exists"):
         export(nn.ReLU(), (x,), tmp_path / "missing" / "model.pte")
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_a_python_number_does_not_widen_a_tensor_of_rank_0():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.tensor(126, dtype=torch.int8))
+
+        def forward(self, x):
+            return x.sum() * 0.5, torch.nn.functional.softshrink(x[0]), self.count.add_(1) + 2
+
+    x = torch.tensor([1.5, 2, -8], dtype=torch.half)
+    with load(exported_bytes(Counter(), x)) as program:
+        model = Counter()
+        for _ in range(2):
+            assert_matches(program.run(x.numpy()), model(x))

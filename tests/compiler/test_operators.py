@@ -221,6 +221,12 @@ ROWS = {
         ),
         lambda: (randn(2, 3, 5, 6),),
     ),
+    "bags whose last offset is not the end": (
+        lambda table, ids, offsets: [
+            F.embedding_bag(ids, table, offsets, mode=mode, include_last_offset=True) for mode in ("sum", "mean", "max")
+        ],
+        lambda: (randn(9, 4), randint(9, (7,)), torch.tensor([0, 2, 5])),
+    ),
     "rank 0 and rank 9": (
         lambda s, x: (s * 2, s.softmax(0), (x + s).transpose(0, 8).sum(3)),
         lambda: (torch.tensor(3.0), randn(2, 1, 2, 3, 1, 2, 1, 2, 3)),

@@ -15,6 +15,7 @@ from executorch.backends.vulkan.patterns.rope import RotaryEmbeddingPattern
 from executorch.backends.vulkan.patterns.rope_hf import HfRotaryEmbeddingPattern
 from executorch.backends.vulkan.quantizer import vulkan_quantizer
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.runtime import Runtime
 from torch import nn
 from torch.export import Dim
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -22,7 +23,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from quantized_models import ONE_CODE_IN_A_HUNDRED, Block, quantized, static_int8
 from support import ROOT, TOLERANCE, Function, as_module, assert_matches, command, to_numpy
 from vkdelegate.compiler.executorch_vulkan.translation import TRAINING, refusal, short_name
-from vkdelegate.runtime import FormatError, InputError, UnsupportedError, load
+from vkdelegate.runtime import FormatError, InputError, UnsupportedError, load, register
 from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.pte import ProgramFile
 
@@ -164,6 +165,11 @@ def test_cpu_operators_between_partitions():
     )
     method = ProgramFile(data).methods["forward"]
     assert method.foreign and len(method.calls) > 1
+
+    register()
+    x = torch.randn(4, 8)
+    (result,) = Runtime.get().load_program(data).load_method("forward").execute([x])
+    assert result.tolist() == (x * 2).erf().cumsum(1).argmax(1).tolist()
 
 
 def test_files_that_abort_in_their_own_runtime():

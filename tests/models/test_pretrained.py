@@ -1,6 +1,8 @@
 """Pretrained models on real sentences, a real photo and real speech, run by an installation without torch."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 import wave
@@ -71,7 +73,7 @@ def from_wheel(checkout, tmp_path_factory):
     return install(folder / "env", next(folder.glob("*.whl")))
 
 
-def distance_from_eager(installed, name, precision, folder):
+def distance_from_eager(installed, name, precision, folder, *run_options, env=None):
     """Our distance from eager in single precision, and that of PyTorch's own half run."""
     model, inputs = MODELS[name](name)
     options = ["--precision", precision, "--json", *(["--batch", 4] if name == MINILM else [])]
@@ -85,11 +87,14 @@ def distance_from_eager(installed, name, precision, folder):
 
     np.savez(folder / "in.npz", **{key: tensor.numpy() for key, tensor in inputs.items()})
     ran = subprocess.run(
-        [installed, "run", "model.pte", "in.npz", "-o", "out.npz"], cwd=folder, capture_output=True, text=True
+        [installed, "run", "model.pte", "in.npz", "-o", "out.npz", *run_options],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        env=env,
     )
-    assert ran.returncode == 0 and all(
-        "software" in line or line.endswith("...") for line in ran.stderr.splitlines()
-    ), ran.stderr
+    remarks = [line for line in ran.stderr.splitlines() if not re.search(r"software|stored plan|\.\.\.$", line)]
+    assert ran.returncode == 0 and not remarks, ran.stderr
     with torch.no_grad():
         expected = model(**inputs)[0]
         error = relative_error(np.load(folder / "out.npz")["output_0"], expected)
@@ -106,6 +111,25 @@ def test_matches_eager_from_a_wheel(name, precision, from_wheel, tmp_path):
     error, half_error = distance_from_eager(from_wheel, name, precision, tmp_path)
     print(f"{name} {precision}: {error:.2e}; PyTorch in half: {half_error}")
     assert error <= (1e-4 if precision == "fp32" else 2 * half_error)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [MINILM, "microsoft/resnet-50"])
+def test_with_texture_storage(name, from_wheel, tmp_path):
+    error, _ = distance_from_eager(from_wheel, name, "fp32", tmp_path, "--storage", "texture")
+    print(f"{name} in textures: {error:.2e}")
+    assert error <= 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [MINILM, "microsoft/resnet-50"])
+def test_on_a_minimum_device_with_no_compiler_and_no_cache(name, from_wheel, tmp_path):
+    bare = os.environ | dict.fromkeys(
+        ("PATH", "VULKAN_SDK", "ANDROID_NDK", "VKDELEGATE_CACHE"), str(tmp_path / "empty")
+    )
+    error, _ = distance_from_eager(from_wheel, name, "fp32", tmp_path, "--profile", "minimum", env=bare)
+    print(f"{name} from its stored plan: {error:.2e}")
+    assert error <= 1e-4
 
 
 def test_the_wheel_holds_all_that_a_run_needs(from_wheel, tmp_path):

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,12 @@ import pytest
 from support import ROOT
 from vkdelegate.runtime import FormatError, load
 from vkdelegate.serialization.graph import GRAPH_VERSION, Graph, Node, Value, decode_graph, encode_graph
+from vkdelegate.serialization.profiles import find_target
+from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.symbolic import Symbol
 from vkdelegate.serialization.tables import schema
+from vkdelegate.serialization.target import Target
+from vkdelegate.serialization.tuning import APPENDIX_ENTRY, decode_tuning
 
 PLAN = {"needs": {"max_bindings": 3}, "buffers": [{"size": 1 << 40}]}
 
@@ -44,8 +49,23 @@ def test_a_newer_version_is_refused():
         decode_graph(schema("graph").encode({"version": GRAPH_VERSION + 1}))
 
 
-def test_a_file_of_graph_version_1_runs():
+@pytest.mark.parametrize("has_compiler", [True, False], ids=["from its graph", "from its stored plan"])
+def test_a_file_of_version_1_runs(has_compiler, monkeypatch):
     """Its model adds `x @ [[1, 2], [3, 4]].T` to a buffer that starts at 10, and returns the sum over x's rows."""
+    if not has_compiler:
+        monkeypatch.setenv("PATH", "")
+        monkeypatch.setenv("VKDELEGATE_CACHE", os.devnull)
     with load(Path(__file__).with_name("graph_v1.pte")) as program:
         assert program.run(np.ones((1, 2), np.float32))[0].tolist() == [13, 17]
         assert program.run(np.ones((3, 2), np.float32))[0].tolist() == [22, 38]
+
+
+def test_a_tuning_of_version_1_opens():
+    tuning = decode_tuning(ProgramFile(Path(__file__).with_name("graph_v1.pte")).appendix[APPENDIX_ENTRY])
+    assert tuning == {"Made-up GPU": {"Pointwise [2]": "pointwise(width=1)"}}
+
+
+def test_a_target_of_version_1_opens():
+    features = ("storage16", "float16", "subgroups", "cooperative_matrix")
+    expected = Target(features, 512, 32768, 1 << 28, 24, 70000, 2048, 32, (16, 16, 16), True, 6, 64)
+    assert find_target(Path(__file__).with_name("target_v1.json")) == expected
