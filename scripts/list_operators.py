@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import torch
 
-from vkdelegate.compiler.ops.registry import LOWERINGS, reason_for_missing
+from vkdelegate.compiler.lowering import LOWERINGS
+from vkdelegate.compiler.ops.registry import reason_for_missing
 from vkdelegate.shaders.operations import OPERATIONS, spelling
 
 # Export rewrites these before a partitioner sees them.

@@ -21,13 +21,15 @@ install_debian_packages() {
 install_debian_packages libvulkan1 mesa-vulkan-drivers glslang-tools vulkan-validationlayers
 python3 -c 'import ensurepip' 2>/dev/null || install_debian_packages python3 python3-venv
 
+# Python compiles the few modules that are used, once, which is quicker than pip compiling them all.
+unset PYTHONDONTWRITEBYTECODE
 wanted=$(pwd && cat pyproject.toml constraints.txt)
 if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
   echo "Installing Python packages into .venv: PyTorch, ExecuTorch, transformers and the development tools"
   [ -x .venv/bin/pip ] || python3 -m venv .venv
   # Alone and first, so that ExecuTorch's requirements do not choose the build of torch.
-  .venv/bin/pip install -q -c constraints.txt torch
-  .venv/bin/pip install -q -c constraints.txt -e '.[dev]'
+  .venv/bin/pip install -q --no-compile -c constraints.txt torch
+  .venv/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
   echo "$wanted" >.venv/installed
 fi
 export PATH=$PWD/.venv/bin:$PATH

@@ -45,7 +45,7 @@ CASES = {
         torch._int_mm, *(torch.randint(-128, 128, s).char() for s in ((131, 1100), (1100, 35)))
     ),
     "matvec": lambda: Traced(Gate(328, 37), torch.randn(1, 328)),
-    "attention_vector": lambda: Traced(_one_query, torch.randn(2, 6, 1, 20), *torch.randn(2, 2, 2, 1101, 20)),
+    "attention_vector": lambda: Traced(_one_query, torch.randn(2, 4, 1, 24), *torch.randn(2, 2, 2, 1101, 24)),
     "attention_shared": lambda: _attention("fp32"),
     "attention_cooperative": lambda: _attention("fp16"),
 }

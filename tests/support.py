@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
@@ -32,6 +33,11 @@ from vkdelegate.tools.tensors import to_array as to_numpy
 ROOT = Path(__file__).parent.parent
 # Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
 TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3}
+
+
+def quick(cases, *chosen):
+    """Parameters of which only the chosen run in every commit. Lavapipe takes seconds to compile some shaders."""
+    return [pytest.param(case, marks=[] if case in chosen else pytest.mark.long) for case in cases]
 
 
 class Function(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import cache
 
 import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
 import pytest
@@ -11,6 +12,7 @@ import transformers
 from executorch.backends.vulkan import vulkan_preprocess
 from executorch.backends.vulkan.op_registry import vulkan_supported_ops
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner as TheirPartitioner
+from executorch.backends.vulkan.patterns.pattern_registry import fusable_patterns
 from executorch.backends.vulkan.patterns.rope import RotaryEmbeddingPattern
 from executorch.backends.vulkan.patterns.rope_hf import HfRotaryEmbeddingPattern
 from executorch.backends.vulkan.quantizer import vulkan_quantizer
@@ -28,6 +30,10 @@ from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.pte import ProgramFile
 
 long = pytest.mark.long
+
+# Their partitioner would trace its patterns again, twice in each export.
+for pattern in fusable_patterns.values():
+    pattern.get_graphs_fn = pattern.get_graphs_fn and cache(pattern.get_graphs_fn)
 
 
 def their_program(model, *inputs, dynamic=None, **options):
@@ -133,7 +139,9 @@ def test_a_decoder_with_the_llama_cache_operators():
             assert_matches(program.run(*map(to_numpy, inputs)), model(*inputs))
 
 
-@pytest.mark.parametrize("recipe,op", [("int4", "linear_q4gsw"), ("8da4w", "linear_dq8ca_q4gsw")])
+@pytest.mark.parametrize(
+    "recipe,op", [pytest.param("int4", "linear_q4gsw", marks=long), ("8da4w", "linear_dq8ca_q4gsw")]
+)
 def test_four_bit_weights(recipe, op):
     model = quantized(nn.Sequential(nn.Embedding(20, 64), nn.Linear(64, 24)), recipe)
     rows, others = ({1: Dim("rows", max=9)},), [(torch.tensor([[7]]),)]

@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 from quantized_models import ONE_CODE_IN_A_HUNDRED, RECIPES, Block, quantized, static_int8
-from support import TOLERANCE, Traced, assert_matches, device_target, exported_bytes, minimum_target
+from support import TOLERANCE, Traced, assert_matches, device_target, exported_bytes, minimum_target, quick
 from vkdelegate.runtime import load
 from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.plan import Role
@@ -30,7 +30,7 @@ def check_rows(model, precision, tolerance=None):
     return many, one
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", quick(RECIPES, "int4", "int8", "8da4w"))
 def test_recipe_at_1_7_and_500_rows(recipe):
     many, one = check_rows(quantized(nn.Sequential(nn.Linear(96, 37)), recipe), "fp32")
     assert max(lasting_weight_bytes(traced.plan()) for traced in (many, one)) < 96 * 37 * (
@@ -41,12 +41,12 @@ def test_recipe_at_1_7_and_500_rows(recipe):
         assert ("integer_dot" in plan.needs.features) == ("integer_dot" in device_target().features)
 
 
-@pytest.mark.parametrize("recipe", ["int4", "8da4w"])
+@pytest.mark.parametrize("recipe", quick(["int4", "8da4w"], "int4"))
 def test_recipe_in_fp16(recipe):
     check_rows(quantized(nn.Sequential(nn.Linear(96, 37)), recipe), "fp16")
 
 
-@pytest.mark.parametrize("recipe", ["8da4w", "8da8w"])
+@pytest.mark.parametrize("recipe", quick(["8da4w", "8da8w"], "8da4w"))
 def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
     traced, target = Traced(quantized(nn.Sequential(nn.Linear(320, 40)), recipe), torch.randn(9, 320)), device_target()
     with_it, without = (
@@ -55,6 +55,7 @@ def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
     assert with_it[0][0].tobytes() == without[0][0].tobytes()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("by_channel", [True, False])
 def test_static_int8_convolution_linear_and_add(by_channel):
     x = torch.randn(7, 3, 9, 8) + 1
@@ -65,7 +66,7 @@ def test_static_int8_convolution_linear_and_add(by_channel):
     assert sum(plan.shaders[dispatch.shader].name.startswith("matmul_integer") for dispatch in plan.dispatches) == 3
 
 
-@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("is_dynamic", quick([False, True], False))
 def test_pt2e_linear_at_1_7_and_500_rows(is_dynamic):
     model = static_int8(nn.Sequential(nn.Linear(96, 37)), torch.randn(50, 96), dynamic=ROWS, is_dynamic=is_dynamic)
     check_rows(model, "fp32", TOLERANCE["fp32"] if is_dynamic else ONE_CODE_IN_A_HUNDRED)

@@ -50,6 +50,7 @@ ATTENTIONS = {
     "one key": ((1, 1, 1, 8), (1, 1, 1, 8), {}),
     "causal": ((2, 2, 70, 12), (2, 2, 70, 12), {"is_causal": True}),
     "grouped heads": ((1, 4, 5, 16), (1, 2, 33, 16), {"enable_gqa": True, "scale": 0.3}),
+    "one query": ((1, 6, 1, 20), (1, 2, 301, 20), {"enable_gqa": True}),
     "no heads": ((9, 8), (11, 8), {}),
     "wide heads": ((1, 2, 9, 136), (1, 2, 9, 136), {"is_causal": True}),
 }

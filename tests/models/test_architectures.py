@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from support import assert_matches, exported_bytes, to_numpy
+from support import assert_matches, exported_bytes, quick, to_numpy
 from vkdelegate.runtime import load
 from vkdelegate.serialization.pte import ProgramFile
 
@@ -96,7 +96,6 @@ ARCHITECTURES = {
     "Detr": ("ForObjectDetection", {**SEQ2SEQ, "num_queries": 5, "backbone_config": hf.ResNetConfig(**RESNET)}, image),
     "CLIP": ("Model", {"text_config": TEXT, "vision_config": VISION, "projection_dim": 16}, lambda: text() | image()),
 }
-QUICK = ("Whisper", "Llama")
 
 
 class FirstOutput(torch.nn.Module):
@@ -108,9 +107,7 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)))[0]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.long) for name in ARCHITECTURES]
-)
+@pytest.mark.parametrize("name", quick(ARCHITECTURES, "Whisper"))
 def test_architecture_is_one_partition_and_matches_eager(name):
     head, options, make_inputs = ARCHITECTURES[name]
     config = getattr(hf, f"{name}Config")(**options)

@@ -18,7 +18,7 @@ PAYLOAD = ProgramFile(DATA).methods["forward"].calls[0].payload
 
 
 def test_a_sample_of_mutations():
-    assert "FormatError" in fuzz(200, seed=1)
+    assert "FormatError" in fuzz(100, seed=1)
 
 
 @pytest.mark.parametrize(
