@@ -53,6 +53,7 @@ def prepare(case: str, folder: Path) -> None:
         prefill, decode = module(tokens, torch.tensor([0])), module(tokens[:, [POSITION]], torch.tensor([POSITION]))
     np.savez(folder / f"{case}.npz", tokens=tokens, prefill=prefill, decode=decode)
     write_program(exported, folder / f"{case}.pte", VulkanPartitioner(precision="fp16", targets=None))
+    load(folder / f"{case}.pte").close()  # fills the cache
 
 
 def time_ours(case: str, folder: Path, seconds: float) -> dict[str, dict]:

@@ -25,7 +25,7 @@ def has_ncnn() -> bool:
 
 
 def prepare(case: str, kind: str, folder: Path) -> None:
-    """The slow steps, which may run side by side: writing a case's files, and filling torch.compile's cache."""
+    """The slow steps, which may run side by side: writing a case's files, and filling the compilers' caches."""
     torch.set_num_threads(2)
     if kind == "ncnn":
         _convert_for_ncnn(case, folder)
@@ -38,6 +38,7 @@ def prepare(case: str, kind: str, folder: Path) -> None:
         _export_with_executorch_vulkan(model, example, kind.endswith("fp16"), path)
     else:
         export(model, (example,), path, precision=kind, targets=None)
+    load(path).close()
 
 
 def _export_with_executorch_vulkan(model: torch.nn.Module, example: torch.Tensor, is_half: bool, path: Path) -> None:

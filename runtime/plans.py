@@ -11,10 +11,11 @@ from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.payload import GraphSource
-from vkdelegate.serialization.plan import Plan, decode_plans, encode_plans
+from vkdelegate.serialization.plan import Plan, Shader, decode_plans, encode_plans
 from vkdelegate.serialization.target import LIMITS, Target
 from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tuning
 from vkdelegate.shaders.discovery import NoCompilerError, find_toolchain, warn_of_loss
+from vkdelegate.shaders.float_controls import preserving_special_floats
 from vkdelegate.shaders.toolchain import Toolchain
 
 Plans = Sequence[Plan]
@@ -44,14 +45,14 @@ def plans_for(payload: GraphSource, target: Target, options: Options, winners: W
     except NoCompilerError as error:
         stored = payload.stored_plans()
         if options.storage in (None, payload.graph().storage) and (best := _best_fit(stored, target)):
-            return best
+            return _fitted(best, target)
         raise ToolchainError(f"{_why_none_fits(stored, target, options)}, and {error}") from error
 
     # The export host's compiler may have been newer than this one.
     if lost := set(toolchain.lost_features(target)):
         best = None if options.storage else _best_fit(payload.stored_plans(), target)
         if best and any(lost.intersection(plan.needs.features) for plan in best):
-            return best
+            return _fitted(best, target)
         warn_of_loss(toolchain, target)
     return _compiled(payload, toolchain.restrict(target), toolchain, options, winners)
 
@@ -72,6 +73,17 @@ def _compiled(payload: GraphSource, target: Target, toolchain: Toolchain, option
     plans = compile_plans(graph, target, toolchain, options.progress, tuned(winners))
     write_cache("plans", key, encode_plans(plans))
     return plans
+
+
+def _fitted(plans: Plans, target: Target) -> Plans:
+    """A plan for a lesser device does not ask to keep NaN, and a driver that is not asked may drop it."""
+    if "special_floats" not in target.features:
+        return plans
+
+    def fitted(shader: Shader) -> Shader:
+        return replace(shader, spirv=preserving_special_floats(shader.spirv))
+
+    return tuple(replace(plan, shaders=tuple(map(fitted, plan.shaders))) for plan in plans)
 
 
 def _lacks(plans: Plans, target: Target) -> list[str]:

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import torch
 
-from vkdelegate.compiler.lowering import LOWERINGS
-from vkdelegate.compiler.ops.registry import reason_for_missing
+from vkdelegate.compiler.executorch_vulkan import operators  # noqa: F401
+from vkdelegate.compiler.ops.registry import LOWERINGS, reason_for_missing
 from vkdelegate.shaders.operations import OPERATIONS, spelling
 
 # Export rewrites these before a partitioner sees them.
@@ -45,7 +45,9 @@ def page() -> str:
         "The `sym_` operators become size expressions, and need no kernel.",
         textwrap.fill(listing(on_gpu), 120),
         "## Also on the GPU",
-        textwrap.fill(listing(sorted(set(LOWERINGS) - set(core))), 120),
+        textwrap.fill(
+            listing(sorted(name for name in LOWERINGS if name not in core and not name.startswith("et_vk."))), 120
+        ),
         "## On the CPU",
         "\n".join(
             ["| Overloads | Why |", "| --- | --- |", *(f"| {listing(ops)} | {why} |" for why, ops in on_cpu.items())]

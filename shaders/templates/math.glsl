@@ -30,14 +30,19 @@ uint half_bits(float x) {
 uint pack_halves(float low, float high) { return half_bits(low) | (half_bits(high) << 16); }
 {% endif %}
 
-// Element `part` of a word of signed `bits`-bit codes. It is set into the mantissa of a power of two, which is then
-// taken away, because converting an integer is several times slower than arithmetic.
+// Element `part` of a word of signed `bits`-bit codes.
 float code_to_float(uint word, int part, int bits) {
+{% if "special_floats" in features %}
+  // It is set into the mantissa of a power of two, which is then taken away. That is several times faster than
+  // converting, but without the request for special values NVIDIA regroups a sum of these, despite `precise`.
   const int at = part * bits % 16;
   const uint origin = uint(150 - at) << 23 | 1u << (at + bits - 1);
   const uint code = (part * bits < 16 ? word : word >> 16) & ((1u << bits) - 1u) << at;
   precise float value = uintBitsToFloat(code ^ origin) - uintBitsToFloat(origin);
   return value;
+{% else %}
+  return float(bitfieldExtract(int(word), part * bits, bits));
+{% endif %}
 }
 
 float round_to_half(float x) {

@@ -1,6 +1,5 @@
 """Seeded random graphs of views, pointwise operators, reductions and matmuls, at ragged and dynamic sizes."""
 
-import os
 import random
 
 import pytest
@@ -8,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from support import check
+from support import check, quick
 
-SEEDS = range(int(os.environ.get("VKDELEGATE_TEST_GRAPHS", "12")))
+SEEDS = quick(range(40), *range(6))
 
 
 def random_step(generator, values):

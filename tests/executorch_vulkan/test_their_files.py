@@ -95,7 +95,8 @@ def test_a_mobile_net_with_force_fp16_and_dynamic_sides():
     check_theirs(mobile_net(), torch.randn(1, 3, 18, 20), dynamic=sides, also=others, force_fp16=True)
 
 
-@pytest.mark.parametrize("is_dynamic", [pytest.param(False, marks=long), True])
+@long
+@pytest.mark.parametrize("is_dynamic", [False, True])
 def test_bert_with_eager_attention(is_dynamic):
     config = transformers.BertConfig(
         vocab_size=99, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, attn_implementation="eager"

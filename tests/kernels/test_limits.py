@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 from kernel_cases import CASES, case
-from support import Traced, device_target, minimum_target
+from support import Traced, device_target, minimum_target, quick
 from vkdelegate.runtime import UnsupportedError
 from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.serialization.profiles import PROFILES
@@ -48,7 +48,7 @@ def assert_within(seen, profile):
         assert len(shader.resources) <= profile.max_bindings
 
 
-@pytest.mark.parametrize("name", PROFILES)
+@pytest.mark.parametrize("name", quick(PROFILES, "minimum", "adreno"))
 def test_every_kernel_family_under_each_profile(name, driver_calls):
     for template in CASES:
         case(template).check(target=device_target().restricted_to(PROFILES[name]))

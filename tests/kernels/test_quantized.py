@@ -30,7 +30,7 @@ def check_rows(model, precision, tolerance=None):
     return many, one
 
 
-@pytest.mark.parametrize("recipe", quick(RECIPES, "int4", "int8", "8da4w"))
+@pytest.mark.parametrize("recipe", quick(RECIPES, "int4", "8da4w"))
 def test_recipe_at_1_7_and_500_rows(recipe):
     many, one = check_rows(quantized(nn.Sequential(nn.Linear(96, 37)), recipe), "fp32")
     assert max(lasting_weight_bytes(traced.plan()) for traced in (many, one)) < 96 * 37 * (
@@ -66,7 +66,8 @@ def test_static_int8_convolution_linear_and_add(by_channel):
     assert sum(plan.shaders[dispatch.shader].name.startswith("matmul_integer") for dispatch in plan.dispatches) == 3
 
 
-@pytest.mark.parametrize("is_dynamic", quick([False, True], False))
+@pytest.mark.long
+@pytest.mark.parametrize("is_dynamic", [False, True])
 def test_pt2e_linear_at_1_7_and_500_rows(is_dynamic):
     model = static_int8(nn.Sequential(nn.Linear(96, 37)), torch.randn(50, 96), dynamic=ROWS, is_dynamic=is_dynamic)
     check_rows(model, "fp32", TOLERANCE["fp32"] if is_dynamic else ONE_CODE_IN_A_HUNDRED)

@@ -107,7 +107,7 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)))[0]
 
 
-@pytest.mark.parametrize("name", quick(ARCHITECTURES, "Whisper"))
+@pytest.mark.parametrize("name", quick(ARCHITECTURES, "Roberta"))
 def test_architecture_is_one_partition_and_matches_eager(name):
     head, options, make_inputs = ARCHITECTURES[name]
     config = getattr(hf, f"{name}Config")(**options)

@@ -49,7 +49,7 @@ def random_model(config):
 @pytest.mark.parametrize(
     "name,precision,context",
     [
-        ("qwen3", "fp32", 64),
+        pytest.param("qwen3", "fp32", 64, marks=long),
         ("gemma2", "fp16", 1100),
         *(pytest.param(name, "fp32", 1100, marks=long) for name in CONFIGS),
     ],

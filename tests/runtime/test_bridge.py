@@ -49,6 +49,7 @@ def test_load_runs_a_cpu_operator_between_dynamic_partitions(mixed):
         assert_matches(program.run(x.numpy()), model(x))
 
 
+@pytest.mark.long
 def test_executorch_runs_our_partitions_beside_xnnpack():
     model, x = sandwich(), ids(2, 5)
     partitioners = [VulkanPartitioner(nn_module_blocklist=["1"]), XnnpackPartitioner()]

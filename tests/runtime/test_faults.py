@@ -134,6 +134,8 @@ def test_ctrl_c_ends_the_command_cleanly(slow, tmp_path):
     (tmp_path / "slow.pte").write_bytes(slow[2])
     arguments = [Path(sys.executable).with_name("vkdelegate"), "bench", "slow.pte", "--runs", "1000000"]
     environment = {**os.environ, "VKDELEGATE_CACHE": str(tmp_path)}
+    # A shell starts its background jobs with Ctrl-C ignored, and a child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(arguments, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "Building pipelines" in line)
         time.sleep(0.5)

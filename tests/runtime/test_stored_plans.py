@@ -17,6 +17,7 @@ from vkdelegate.runtime.plans import plans_for
 from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.profiles import PROFILES, find_target, target_as_json
 from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.shaders.reflection import reflect
 
 
 @pytest.fixture
@@ -49,11 +50,24 @@ def test_the_best_stored_plan_that_fits_runs_without_a_compiler(without_compiler
     assert plans_for(payload_of(data), device, Options(), {}) == stored["my board"]
     assert plans_for(payload_of(data), PROFILES["mali-valhall"], Options(), {}) == stored["mali-valhall"]
     assert plans_for(payload_of(data), PROFILES["adreno"], Options(), {}) == stored["minimum"]
+    (fitted,) = plans_for(payload_of(data), replace(PROFILES["adreno"], features=("special_floats",)), Options(), {})
+    assert all(reflect(shader.spirv).features == {"special_floats"} for shader in fitted.shaders)
     with pytest.raises(ToolchainError, match=r"'minimum' needs \d+ buffers in one shader.* apt install glslang-tools"):
         plans_for(payload_of(data), replace(device, max_bindings=2), Options(), {})
     for profile in (None, "minimum"):
         with load(data, profile=profile) as program:
             assert_matches(program.run(ids[:3].numpy()), model(ids[:3]))
+
+
+def test_the_minimum_plan_keeps_nan_on_a_device_that_can(without_compiler):
+    def model(x):
+        return torch.where(x < 0, 0, x), x * 0, x - x
+
+    x = torch.tensor([1, -2, torch.nan, torch.inf])
+    data = exported_bytes(model, x, targets=())
+    without_compiler()
+    with load(data) as program:
+        assert_matches(program.run(x.numpy()), model(x))
 
 
 def test_an_export_host_without_a_compiler_warns(without_compiler, caplog, monkeypatch):

@@ -47,8 +47,8 @@ def test_the_built_in_cases_of_ops_pass():
 def test_every_declared_variant_compiles_to_valid_spirv(tmp_path, needs_matrix_units):
     variants = report("shaders", "-o", tmp_path)["variants"]
     left_out = [item for item in variants if "spirv_bytes" not in item]
-    # Debian 12's compilers know neither extension. `scripts/test` runs this again with one that does.
-    assert not [v for v in left_out if needs_matrix_units or not {"cooperative_matrix", "integer_dot"} & {*v["needs"]}]
+    # Debian 12's compilers lack cooperative matrices, so `scripts/test` runs this with conda-forge's.
+    assert not [v for v in left_out if needs_matrix_units or "cooperative_matrix" not in v["needs"]]
     files = list(tmp_path.glob("*.spv"))
     assert len(files) + len(left_out) == len(all_variants())
     for file in files:
