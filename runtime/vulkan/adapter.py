@@ -89,10 +89,14 @@ class Adapter:
             chain = vk.struct(f"PhysicalDevice{kind}", pNext=chain, **dict.fromkeys(fields, 1))
         return extensions, vk.struct("PhysicalDeviceFeatures2", pNext=chain, features=self._core_features)
 
+    @property
+    def can_require_full_subgroups(self) -> bool:
+        return "size_control" in self._switches
+
     @cached_property
     def can_require_subgroup_size(self) -> bool:
         """Whether there are several sizes, and a pipeline can choose."""
-        if "size_control" not in self._switches:
+        if not self.can_require_full_subgroups:
             return False
         sizes = self._query("Properties", "SubgroupSizeControlProperties")
         is_in_compute = sizes.requiredSubgroupSizeStages & api().VK_SHADER_STAGE_COMPUTE_BIT
@@ -129,7 +133,8 @@ class Adapter:
 
     def _matrix_shape(self) -> tuple[int, ...]:
         vk = api()
-        if not {"cooperative_matrix", "memory_model", "float16"}.issubset(self._switches):
+        # Before SPIR-V 1.6, a pipeline with matrices must ask for full subgroups.
+        if not {"cooperative_matrix", "memory_model", "float16", "size_control"}.issubset(self._switches):
             return ()
         query = vk.extension_function(instance().handle, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
         shapes = [

@@ -61,6 +61,7 @@ def create_pipeline(
         dataSize=len(data),
         pData=vk.ffi.from_buffer(data),
     )
+    is_full = shader.subgroup_size and device.adapter.can_require_full_subgroups
     is_sized = shader.subgroup_size and device.adapter.can_require_subgroup_size
     size = vk.struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=shader.subgroup_size)
     with Scope(device) as temporary:
@@ -68,7 +69,7 @@ def create_pipeline(
         stage = vk.struct(
             "PipelineShaderStageCreateInfo",
             pNext=size if is_sized else vk.ffi.NULL,
-            flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if is_sized else 0,
+            flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if is_full else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=temporary.create("ShaderModule", codeSize=len(shader.spirv), pCode=code),
             pName=vk.ffi.new("char[]", b"main"),
