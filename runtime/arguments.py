@@ -69,6 +69,13 @@ def deliver(results: Sequence[NDArray[Any]], out: Sequence[NDArray[Any]] | None)
     return list(out)
 
 
+def write_back(results: Sequence[NDArray[Any]], mutated: Sequence[Any]) -> None:
+    """Give each of the caller's arrays its new value. Those are copied first, as one may be another of the arrays."""
+    for target, value in list(zip(map(np.asarray, mutated), map(np.array, results))):
+        if target.flags.writeable:
+            target[...] = value
+
+
 def _mismatch(name: str, dtype: str, shape: Shape, array: NDArray[Any]) -> str:
     return f"input '{name}' must be {describe(dtype, shape)}, but is {describe(str(array.dtype), array.shape)}"
 

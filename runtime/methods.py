@@ -37,11 +37,13 @@ class DelegatedMethod:
         }
         self._read = {slot for call in method.calls for slot in call.arguments}
         self._checked: dict[int, tuple[int, ...]] = {}
+        written = dict(method.writes)
+        self._results = [written.get(slot, slot) for slot in (*written, *method.outputs)]
         # An imported call has narrowed 64-bit results, which the method gives in their own dtypes.
-        self._dtypes = [NUMPY_DTYPES.get(method.slots[slot].dtype or "") for slot in method.outputs]
+        self._dtypes = [NUMPY_DTYPES.get(method.slots[slot].dtype or "") for slot in self._results]
 
     def run(self, given: Sequence[Any]) -> list[Array]:
-        """The outputs last only until the next run."""
+        """The mutated inputs, and then the outputs. They last only until the next run."""
         method = self._method
         check_count(method.name, self._names, given)
         values = dict(zip(method.inputs, given))
@@ -64,7 +66,7 @@ class DelegatedMethod:
             # Equal calls share a partition, whose next run would overwrite these.
             is_shared = self.partitions.count(partition) > 1
             values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
-        return [np.asarray(value(slot), dtype) for slot, dtype in zip(method.outputs, self._dtypes)]
+        return [np.asarray(value(slot), dtype) for slot, dtype in zip(self._results, self._dtypes)]
 
 
 def _check_calls(method: Method, partitions: Sequence[Partition | ImportedPartition]) -> None:

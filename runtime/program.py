@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.arguments import deliver
+from vkdelegate.runtime.arguments import deliver, write_back
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.session import Session
@@ -42,15 +42,21 @@ class Program:
     ) -> list[NDArray[Any]]:
         """Run `method` on numpy arrays. The outputs are new arrays, in the order of the flattened result.
 
-        `out`, such as the result of an earlier run, gives arrays to fill instead.
+        `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
+        mutates is changed in place, unless it is read-only.
         """
         with self._lock:
             self._check_open()
+            found = self._file.method(method)
             try:
-                return deliver(self._methods[self._file.method(method).name].run(inputs), out)
+                results = self._methods[method].run(inputs)
             except DeviceError:
                 self._free()
                 raise
+            outputs = deliver(results[len(found.writes) :], out)
+            if found.writes:
+                write_back(results, [inputs[found.inputs.index(slot)] for slot, _ in found.writes])
+            return outputs
 
     def reset(self) -> None:
         """Return every buffer that runs mutate to the value that it had at export."""

@@ -75,6 +75,7 @@ class Method:
     outputs: tuple[int, ...]
     calls: tuple[DelegateCall, ...]
     foreign: tuple[str, ...]  # CPU operators, other delegates and control flow
+    writes: tuple[tuple[int, int], ...]  # the slot of each input that it mutates, and that of the new value
 
 
 class ProgramFile:
@@ -136,11 +137,16 @@ class ProgramFile:
     def _method(self, plan: Table) -> Method:
         operators = [".".join(filter(None, (op.string(0), op.string(1)))) for op in plan.tables(6)]
         delegates = plan.tables(7)
-        calls, foreign = [], []
+        inputs, outputs = plan.scalars(3, "i"), plan.scalars(4, "i")
+        calls, foreign, written = [], [], {}
         for instruction in (item for chain in plan.tables(5) for item in chain.tables(2)):
             kind, body = instruction.scalar(0, "B"), instruction.required(1)
             if kind == _KERNEL_CALL:
-                foreign.append(operators[body.scalar(0, "i")])
+                name, arguments = operators[body.scalar(0, "i")], body.scalars(1, "i")
+                if name == "aten::copy_" and arguments[0] in inputs:
+                    written[arguments[0]] = arguments[1]
+                else:
+                    foreign.append(name)
             elif kind == _DELEGATE_CALL:
                 delegate = delegates[body.scalar(0, "i")]
                 if delegate.string(0) in (BACKEND_ID, EXECUTORCH_BACKEND_ID):
@@ -152,7 +158,9 @@ class ProgramFile:
             elif kind != _FREE_CALL:
                 foreign.append("control flow")
         slots = tuple(map(self._slot, plan.tables(2)))
-        return Method(plan.string(0), slots, plan.scalars(3, "i"), plan.scalars(4, "i"), tuple(calls), tuple(foreign))
+        # ExecuTorch lists the mutated inputs before the model's own results.
+        writes = tuple((slot, written[slot]) for slot in outputs[: len(written)])
+        return Method(plan.string(0), slots, inputs, outputs[len(writes) :], tuple(calls), tuple(foreign), writes)
 
     def _payload(self, reference: Table) -> memoryview:
         index = reference.scalar(1, "I")
@@ -191,9 +199,10 @@ class ProgramFile:
 def _check_references(method: Method) -> None:
     """Every slot that is named exists, and a method that only we run defines each before it is read."""
     defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if not slot.is_computed)}
-    named = (*method.inputs, *method.outputs, *(slot for call in method.calls for slot in call.arguments))
+    results = (*(source for _, source in method.writes), *method.outputs)
+    named = (*method.inputs, *results, *(slot for call in method.calls for slot in call.arguments))
     if not all(0 <= slot < len(method.slots) for slot in named):
         raise LookupError
     defined.update(slot for call in method.calls for slot in call.arguments)
-    if not method.foreign and not defined.issuperset(method.outputs):
+    if not method.foreign and not defined.issuperset(results):
         raise LookupError
