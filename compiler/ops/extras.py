@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 from vkdelegate.compiler.ir import Tensor, pointwise
 from vkdelegate.compiler.ops import views
-from vkdelegate.compiler.ops.common import At, compute_dtype, convert, full, promote, reduce, replaced, reshape
+from vkdelegate.compiler.ops.common import (
+    At,
+    compute_dtype,
+    convert,
+    full,
+    promote,
+    reduce,
+    reduce_field,
+    replaced,
+    reshape,
+)
 from vkdelegate.compiler.ops.elementwise import formula
 from vkdelegate.compiler.ops.indexing import at_least_1d
 from vkdelegate.compiler.ops.linear import addmm
@@ -114,6 +124,35 @@ def median(out: Value, x: Tensor, dim: int | None = None, _keeps_dim: bool = Fal
         return reshape(pointwise(nans.shape, element), out.shape)
 
     return list(map(middle, sort(out, x, dim, False)))
+
+
+@lowers("kthvalue")
+def kth_value(out: Value, x: Tensor, k: Dim, dim: int, _keeps_dim: bool) -> list[Tensor]:
+    def kth(ordered: Tensor) -> Tensor:
+        return pointwise(replaced(x.shape, dim, 1), lambda at: ordered[replaced(at, dim, k - 1)])
+
+    x = at_least_1d(x)
+    dim %= x.rank
+    return [reshape(kth(ordered), out.shape) for ordered in sort(out, x, dim, False)]
+
+
+@lowers("histc")
+def histogram(out: Value, x: Tensor, bins: int, low: Number, high: Number) -> Tensor:
+    flat = convert(reshape(x, (x.numel,)), "float64" if x.dtype == "float64" else "float32")
+    start, end = cast(low, flat.dtype), cast(high, flat.dtype)
+    if low == high:
+        if x.numel != 0:
+            start, end = (reduce(operation, flat, [0])[0,] for operation in ("min", "max"))
+        margin = cast(op("eq", start, end), flat.dtype)
+        start, end = start - margin, end + margin
+
+    def is_counted(at: At, step: At) -> Scalar:
+        # Comparing products, unlike a GPU's inexact division, puts a value on an edge in the right bin.
+        offset, width = (flat[step] - start) * bins, end - start
+        is_below = (offset < width * (at[0] + 1)) | (op("eq", cast(at[0], "int32"), bins - 1) & (flat[step] <= end))
+        return cast((offset >= width * at[0]) & is_below, "int32")
+
+    return reduce_field("add", (bins,), flat.shape, is_counted)
 
 
 @lowers("searchsorted.Tensor")

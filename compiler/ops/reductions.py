@@ -138,3 +138,20 @@ def _register_scan(operation: str, name: str) -> None:
 
 _register_scan("add", "cumsum")
 _register_scan("mul", "cumprod")
+
+
+def _register_running_extreme(operation: str) -> None:
+    @lowers(f"cum{operation}")
+    def running(out: Value, x: Tensor, dim: int) -> list[Tensor]:
+        """Of equal values, the last gives its position."""
+        rows = move_axis(x, dim, -1) if x.rank else reshape(x, (1,))
+        rows = convert(rows, "int32" if x.dtype == "bool" else compute_dtype(x.dtype))
+        extremes = scan_rows(operation, rows)
+        places = pointwise(
+            rows.shape, lambda at: where(matches_extreme(rows[at], extremes[at]), cast(at[-1], "int32"), 0)
+        )
+        return [move_axis(r, -1, dim) if x.rank else reshape(r, ()) for r in (extremes, scan_rows("max", places))]
+
+
+_register_running_extreme("max")
+_register_running_extreme("min")
