@@ -84,6 +84,23 @@ def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> Ex
         raise ExportError(f"ExecuTorch could not lower the model: {error}") from error
 
 
+def _check_cpu_kernels(file: ProgramFile, partitioner: BasePartitioner) -> None:
+    """A file that could not load is not written. Operators of other libraries may have kernels where it runs."""
+    needed = {name for method in file.methods.values() for name in method.foreign if name.startswith("aten::")}
+    if not needed:
+        return
+    from executorch.runtime import Runtime
+
+    if missing := sorted(needed - Runtime.get().operator_registry.operator_names):
+        reasons = {node.op.split(".")[1]: node.reason for node in partitioner.cpu_nodes if "." in node.op}
+        names = (name.removeprefix("aten::").partition(".")[0] for name in missing)
+        listed = "; ".join(f"{name} ({reasons[name]})" if name in reasons else name for name in names)
+        raise ExportError(
+            f"these operators stay on the CPU, and ExecuTorch has no kernel for them: {listed}. "
+            "Write them with other operators, or move them out of the model"
+        )
+
+
 def write_program(
     exported: ExportedProgram, path: Path, partitioner: BasePartitioner, appendix: Mapping[str, bytes] | None = None
 ) -> None:
@@ -92,6 +109,8 @@ def write_program(
         with atomic_write(path) as file:
             program.write_to_file(file)
             file.flush()
-            file.write(ProgramFile(file.name).with_appendix(appendix or {})[-1])
+            written = ProgramFile(file.name)
+            _check_cpu_kernels(written, partitioner)
+            file.write(written.with_appendix(appendix or {})[-1])
     except OSError as error:
         raise ExportError(f"cannot write {path}: {error.strerror}") from error

@@ -12,11 +12,13 @@ from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.complex import split_complex
 from vkdelegate.backend.custom import CUSTOM_OPERATORS
 from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.sampling import simplify_sampling
 from vkdelegate.backend.scalars import pin_scalar_dtypes
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import make_mutations_explicit, tag_state
@@ -27,11 +29,13 @@ from vkdelegate.serialization.errors import UnsupportedError
 
 _log = logging.getLogger("vkdelegate")
 
-# Decomposed, these would be slower or would overflow in half.
+# Decomposed, these would be slower, would overflow in half, or would compute with floats made from dynamic sizes.
 KEPT_WHOLE = (
     torch.ops.aten.linear.default,
     torch.ops.aten.scaled_dot_product_attention.default,
     torch.ops.aten.rms_norm.default,
+    *(getattr(torch.ops.aten, f"upsample_{kind}").vec for kind in ("linear1d", "bicubic2d", "trilinear3d")),
+    *(getattr(torch.ops.aten, f"_upsample_nearest_exact{rank}d").vec for rank in (1, 2, 3)),
 )
 
 
@@ -64,7 +68,8 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return make_mutations_explicit(pin_scalar_dtypes(flatten_nonzero(numbers_to_tensors(exported_program))))
+        program = numbers_to_tensors(split_complex(exported_program))
+        return make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program))))
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -93,6 +98,8 @@ class BasePartitioner(Partitioner):
         if isinstance(source, fx.Node):
             return self.refusal(source)
         try:
+            if _is_fraction(node) and is_size(node):
+                return next(filter(None, map(self.refusal, node.users)), None)
             if is_size(node):
                 Translator().value(node)
                 return None
@@ -113,12 +120,17 @@ class BasePartitioner(Partitioner):
         left = [
             CpuNode(node.name, operator_name(node), module_path(node), reason)
             for node, reason in refusals.items()
-            if node.target is not operator.getitem and operator_name(node) != "executorch_call_delegate"
+            if node.target is not operator.getitem
+            and not operator_name(node).startswith(("executorch_call_delegate", "aten._assert"))
         ]
         self._cpu_nodes += left
         for node in left:
             place = f" in {node.module_path}" if node.module_path else ""
             _log.warning("%s (%s%s) stays on the CPU: %s", node.name, node.op, place, node.reason)
+
+
+def _is_fraction(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymFloat)
 
 
 def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
@@ -139,6 +151,7 @@ def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, st
                 user.op != "output" and (user not in delegated or departures[user] != departures[node])
                 for user in node.users
             )
+            or any(_is_fraction(source) and source not in delegated for source in node.all_input_nodes)
         }
         if not shared_sizes:
             return {node: f"vkdelegate{departures[node]}" for node in graph.nodes if node in delegated}

@@ -1,16 +1,34 @@
 """Translates torch's symbolic integers into the graph's bounded sizes."""
 
+import operator
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
 from vkdelegate.serialization.errors import UnsupportedError
-from vkdelegate.serialization.symbolic import Dim, Expr, Symbol, atoms, bounds, maximum, minimum, product, total
+from vkdelegate.serialization.symbolic import (
+    Dim,
+    Expr,
+    Symbol,
+    atoms,
+    bounds,
+    ceil_div,
+    lower,
+    maximum,
+    minimum,
+    product,
+    total,
+)
 
 # Shaders hold sizes in 32 bits. An integer input with no bound gets this one, which leaves room to add to it.
 _NO_BOUND = 1 << 30
+
+_LARGEST_DENOMINATOR = 1000
+_MOST_SIZES_CHECKED = 1 << 20
 
 _EXAMPLE = "Dim('length', max=512)"
 
@@ -40,6 +58,8 @@ class Sizes:
             return int(expression)
         if expression.is_Symbol:
             return self._symbol(expression, environment).expr
+        if type(expression).__name__ in ("TruncToInt", "FloorToInt", "CeilToInt"):
+            return self._rounded(expression, environment)
         operands = [self._expression(operand, environment) for operand in expression.args]
         match type(expression).__name__, operands:
             case "Add", _:
@@ -58,7 +78,30 @@ class Sizes:
                 return reduce(maximum, operands)
         raise UnsupportedError(f"the size {expression} is not integer arithmetic")
 
+    def _rounded(self, expression: Any, environment: Any) -> Dim:
+        """Such as `int(size * 1.5)`, in integers."""
+        (real,), is_up = expression.args, type(expression).__name__ == "CeilToInt"
+        divide, rounding = (ceil_div, np.ceil) if is_up else (operator.floordiv, np.floor)
+        match type(real).__name__, real.args:
+            case "IntTrueDiv", operands:
+                size, divisor = (self._expression(operand, environment) for operand in operands)
+                if lower(size) >= 0 and lower(divisor) > 0:
+                    return divide(size, divisor)
+            case ("Mul", [sympy.Float() as number, other]) | ("FloatTrueDiv", [other, sympy.Float() as number]):
+                size = self._expression(other.args[0] if type(other).__name__ == "ToFloat" else other, environment)
+                scale, (low, high) = operator.mul if real.is_Mul else operator.truediv, bounds(size)
+                if low >= 0 and high - low < _MOST_SIZES_CHECKED and number > 0:
+                    ratio = Fraction(scale(1, float(number))).limit_denominator(_LARGEST_DENOMINATOR)
+                    # Floats can fall just short of the fraction: int(100 * 0.29) is 28.
+                    sizes: Any = np.arange(low, high + 1)
+                    exact: Any = divide(sizes * ratio.numerator, ratio.denominator)
+                    if np.array_equal(exact, rounding(scale(sizes, float(number)))):
+                        return divide(size * ratio.numerator, ratio.denominator)
+        raise UnsupportedError(f"the size {expression} is not integer arithmetic; write it with * and //")
+
     def _symbol(self, symbol: sympy.Symbol, environment: Any) -> Symbol:
+        if not symbol.is_integer:
+            raise UnsupportedError("it works on a number that is not a size")
         if symbol not in self._symbols:
             known = environment.var_to_range[symbol]
             low, high = int(max(known.lower, -_NO_BOUND)), int(min(known.upper, _NO_BOUND))

@@ -30,10 +30,12 @@ def module_path(node: fx.Node) -> str:
 
 
 def is_size(node: fx.Node) -> bool:
-    """Whether `node` computes an integer from sizes. Its users get the expression, so it needs no kernel."""
+    """Whether `node` is a step from sizes to an integer. Its users get the expression, so it needs no kernel."""
     overload = aten_overload(node)
     reads_data = overload is not None and "sym_" not in str(overload) and overload.namespace != "executorch_prim"
-    return type(node.meta.get("val")) in (torch.SymInt, int) and not reads_data
+    kind = type(node.meta.get("val"))
+    is_step = kind is torch.SymFloat and all(map(is_size, node.users))
+    return node.op != "output" and (kind in (torch.SymInt, int) or is_step) and not reads_data
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -57,9 +57,11 @@ def page() -> str:
             textwrap.fill(f"- {case}", 120, subsequent_indent="  ")
             for case in (
                 f"It needs one of these in float64, which GLSL lacks: {listing(single_only)}.",
-                "A tensor is complex, sparse or 8-bit floating point, or a dynamic size has no upper bound.",
+                "A tensor is sparse or 8-bit floating point, or a dynamic size has no upper bound.",
+                "A tensor is complex, and the model does more with complex tensors than make, view, add and multiply "
+                "them, or has one as an input or output.",
                 "It takes `item()`, or a float made from dynamic sizes, other than as an operand of arithmetic, a "
-                "comparison, `clamp`, `where` or a fill.",
+                "comparison, `clamp`, `where` or a fill. A size such as `int(length * 1.5)` is no obstacle.",
                 "`index` selects by a mask, so that the shape of its result depends on data.",
                 "Dropout is on, or the model uses a result of `_embedding_bag` that serves the backward pass.",
             )

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
@@ -87,6 +88,56 @@ def test_a_failed_export_names_the_cause_and_keeps_the_old_file(tmp_path):
     with pytest.raises(ExportError, match="folder that exists"):
         export(nn.ReLU(), (x,), tmp_path / "missing" / "model.pte")
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_an_operator_that_nothing_can_run_is_refused_at_export(tmp_path):
+    with pytest.raises(ExportError, match=r"no kernel for them: lgamma \(there is no lowering"):
+        export(Function(torch.lgamma), (torch.rand(3),), tmp_path / "model.pte")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mutated_input_is_changed_in_place_and_is_no_output():
+    data = exported_bytes(lambda x, y: y.relu_() * x, torch.randn(3), torch.randn(3))
+    assert not ProgramFile(data).methods["forward"].foreign
+    x, y = np.float32([1, 2, 3]), np.float32([-1, 2, -3])
+    with load(data) as program:
+        assert_matches(program.run(x, np.broadcast_to(y, 3)), torch.tensor([0.0, 4, 0]))
+        assert y.tolist() == [-1, 2, -3]
+        assert_matches(program.run(x, y), torch.tensor([0.0, 4, 0]))
+        assert (x.tolist(), y.tolist()) == ([1, 2, 3], [0, 2, 0])
+
+
+def test_sampling_beside_a_mutated_input():
+    x = np.zeros(4000, np.float32)
+    with load(exported_bytes(lambda x: x.add_(3) + torch.randn_like(x), torch.zeros(4000))) as program:
+        (noisy,) = program.run(x)
+    assert (x == 3).all() and abs(noisy.mean() - 3) < 0.2 and abs(noisy.std() - 1) < 0.2
+
+
+def test_sizes_that_come_from_floats():
+    def resize(x):
+        return nn.functional.interpolate(x, scale_factor=1.5, mode="bicubic")[..., : math.ceil(x.shape[3] / 3)]
+
+    model, x, sizes = Function(resize), torch.randn(1, 2, 9, 14), {2: Dim.DYNAMIC(max=40), 3: Dim.DYNAMIC(max=40)}
+    data = exported_bytes(model, x, dynamic=[sizes])
+    assert not ProgramFile(data).methods["forward"].foreign
+    with load(data) as program:
+        for image in (x, torch.randn(1, 2, 40, 7)):
+            assert_matches(program.run(image.numpy()), resize(image))
+
+
+def test_a_complex_rotary_embedding_stays_on_the_gpu():
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("turns", torch.polar(torch.ones(16, 4), torch.randn(16, 4)), persistent=False)
+
+        def forward(self, x):
+            pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+            return torch.view_as_real(pairs * self.turns[: x.shape[1]].view(1, -1, 1, 4)).flatten(3)
+
+    x, longer = torch.randn(2, 5, 3, 8), torch.randn(2, 16, 3, 8)
+    check_export(Rotary(), x, dynamic=({1: Dim("length", max=16)},), also=[(longer,)])
 
 
 def test_a_python_number_does_not_widen_a_tensor_of_rank_0():

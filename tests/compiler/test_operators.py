@@ -185,6 +185,29 @@ ROWS = {
         lambda x, i, v: x.index_add(0, i, v),
         lambda: (randn(9000, 4), randint(0, 9000, (600,)) // 50 * 50, randn(600, 4)),
     ),
+    "resizing": (
+        lambda x: (
+            F.interpolate(x[0], 11, mode="linear"),
+            F.interpolate(x[None], (2, 4, 7), mode="trilinear", align_corners=True),
+            F.interpolate(x, scale_factor=(1.5, 0.7), mode="bicubic"),
+            F.interpolate(x, (7, 4), mode="nearest-exact"),
+            F.interpolate(x, (4, 20), mode="bicubic", antialias=True),
+            F.interpolate(x, scale_factor=0.4, mode="bilinear", antialias=True),
+        ),
+        lambda: (randn(2, 3, 13, 11),),
+    ),
+    "running extremes, ranks and counts": (
+        lambda x, y: (*x.cummax(1), *x.cummin(0), *y.kthvalue(3), x.nan_to_num().histc(4, -2, 2), y.histc(5)),
+        lambda: (randn(4, 9).round().index_fill(1, torch.tensor([4, 7]), torch.nan), randn(3, 8)),
+    ),
+    "complex arithmetic": (
+        lambda x, a: (
+            torch.view_as_real(torch.view_as_complex(x) * torch.polar(a.abs(), a)[None].conj() * (1 - 2j)),
+            (torch.complex(a, a[:1]) + torch.view_as_complex(x)).sum(0).abs(),
+            torch.cat([torch.complex(a, x[0, ..., 0]) * a] * 2).imag,
+        ),
+        lambda: (randn(2, 3, 4, 2), randn(3, 4)),
+    ),
     "resampling": (
         lambda x, grid: (
             F.interpolate(x, scale_factor=2),
@@ -242,6 +265,12 @@ ROWS = {
 def test_operators_match_eager(name):
     function, inputs = ROWS[name]
     check(function, *inputs())
+
+
+@pytest.mark.parametrize("ends", [[0, 3, 3, 5], [70, 70, 71, 205]])
+def test_each_group_of_rows_is_multiplied_by_its_own_matrix(ends):
+    x, ends = randn(ends[-1], 16).bfloat16(), torch.tensor(ends, dtype=torch.int32)
+    check(lambda x, w, ends: F.grouped_mm(x, w.mT, offs=ends), x, randn(4, 24, 16).bfloat16(), ends, tolerance=1e-3)
 
 
 def test_batch_norm_uses_its_statistics():

@@ -53,6 +53,8 @@ ARCHITECTURES = {
     ),
     "GPT2": ("LMHeadModel", {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 100}, text),
     "Gemma2": ("ForCausalLM", {**DECODER, "sliding_window": 4}, text),
+    "Mixtral": ("ForCausalLM", {**DECODER, "num_local_experts": 4}, text),
+    "Llama4Text": ("Model", {**DECODER, "num_local_experts": 2, "intermediate_size_mlp": 48}, text),
     "T5": (
         "ForConditionalGeneration",
         {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "vocab_size": 100},
