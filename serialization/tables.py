@@ -59,7 +59,11 @@ class Table:
         return span(self._data, *self._vector(slot))
 
     def string(self, slot: int) -> str:
-        return str(self.blob(slot), "utf-8", "replace")
+        try:
+            return str(self.blob(slot), "utf-8")
+        except UnicodeDecodeError as error:
+            # ExecuTorch aborts the process when it logs such a name.
+            raise damaged("a name in it is not text") from error
 
     def scalars(self, slot: int, code: str) -> tuple[Any, ...]:
         start, count = self._vector(slot)

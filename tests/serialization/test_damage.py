@@ -7,7 +7,7 @@ from fuzz import fuzz
 from vkdelegate.runtime import FormatError, load
 from vkdelegate.serialization import graph as graphs
 from vkdelegate.serialization.files import with_checksum
-from vkdelegate.serialization.graph import Graph, Node, Value, decode_graph, encode_graph
+from vkdelegate.serialization.graph import BACKEND_ID, Graph, Node, Value, decode_graph, encode_graph
 from vkdelegate.serialization.payload import PAYLOAD_VERSION, Payload
 from vkdelegate.serialization.plan import decode_plans, encode_plans
 from vkdelegate.serialization.pte import ProgramFile
@@ -35,6 +35,12 @@ def test_one_changed_bit_is_refused_with_the_cause(part, cause):
     data[DATA.index(part) + len(part) // 2] ^= 1
     with pytest.raises(FormatError, match=cause):
         load(data)
+
+
+def test_a_name_that_is_not_text_never_reaches_executorch():
+    without_checksum = bytes(ProgramFile(DATA).with_appendix({})[0])
+    with pytest.raises(FormatError, match="a name in it is not text"):
+        load(without_checksum.replace(BACKEND_ID.encode(), BACKEND_ID.encode()[:-1] + b"\xff"))
 
 
 def test_a_newer_payload_is_refused():
