@@ -76,6 +76,7 @@ def clamped_convolution(out: Value, *arguments: Any) -> Tensor:
     return pointwise(result.shape, lambda at: clamp(result[at], low, high))
 
 
+formula("et_vk::swiglu")(lambda gate, up: gate * op("sigmoid", gate) * up)
 formula("hardswish")(lambda x: x * clamp(x + 3, cast(0, x.dtype), cast(6, x.dtype)) / 6)
 formula("hardshrink")(lambda x, threshold: where(op("abs", x) <= threshold, 0, x))
 lowers("ones", "ones_like")(lambda out, *_: full(out.shape, 1, out.dtype))

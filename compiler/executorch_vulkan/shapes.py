@@ -110,7 +110,7 @@ def _token_parameters(recorded: Shape, x: Value, *_: Any) -> list[Shape]:
     return [recorded if product(recorded) == 1 != product(x.shape[:-1]) else (*x.shape[:-1], 1)[: len(recorded)]] * 2
 
 
-@_rule("mean sum amax amin argmax argmin")
+@_rule("mean sum any amax amin argmax argmin")
 def _reduced(_: Shape, x: Value, dims: Any, keeps: bool, *__: Any) -> Shape:
     axes = {dim % len(x.shape) for dim in ([dims] if isinstance(dims, int) else dims or range(len(x.shape)))}
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keeps or axis not in axes)

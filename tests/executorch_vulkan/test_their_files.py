@@ -167,6 +167,19 @@ def test_static_int8():
     check_theirs(static_int8(Block(), x), x, uses=uses, tolerance=ONE_CODE_IN_A_HUNDRED)
 
 
+def test_a_gate_and_a_row_mask_at_dynamic_sizes():
+    """ExecuTorch 1.6 delegates all of this, and fuses the gate."""
+
+    def gated(gate, up):
+        return torch.where((up > 1).any(1, keepdim=True), F.silu(gate) * up, -2.0)
+
+    def inputs(rows):
+        return torch.randn(rows, 8), torch.randn(rows, 8)
+
+    uses = ["swiglu", "any"] if hasattr(torch.ops.et_vk, "swiglu") else []
+    check_theirs(gated, *inputs(4), uses=uses, dynamic=({0: Dim("rows", max=9)},) * 2, also=[inputs(9), inputs(2)])
+
+
 def test_cpu_operators_between_partitions():
     rows, others = ({0: Dim("rows", max=9)},), [(torch.randn(9, 8),), (torch.randn(2, 8),)]
     data = check_theirs(
@@ -250,7 +263,8 @@ def test_a_training_operator_is_refused_by_name():
 
 
 def test_every_operator_in_their_registry_is_lowered_or_a_documented_refusal():
-    names = [op if isinstance(op, str) else op.__name__ for op in vulkan_supported_ops]
+    written_as = {torch.ops.aten.scalar_tensor.default: "aten.scalar_tensor.default"}
+    names = [op if isinstance(op, str) else written_as.get(op, op.__name__) for op in vulkan_supported_ops]
     refused = {short_name(name) for name in names if name != "getitem" and refusal(name)}
     assert len(names) > 100 and refused <= set(TRAINING)
     assert all(f"`{name}`" in (ROOT / "docs/migrating.md").read_text() for name in TRAINING)
