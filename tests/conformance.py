@@ -93,7 +93,7 @@ def _sample_case(op, sample):
         )
         results = pytree.tree_leaves(op.op(first, *args, **kwargs))
         # Which of two equal values these pick is unspecified, and only single-precision samples have no ties.
-        return results[:1] if op.name in ("topk", "median") and first.dtype != torch.float32 else results
+        return results[:1] if op.name in ("topk", "median", "kthvalue") and first.dtype != torch.float32 else results
 
     tensors = (leaf.detach() for leaf in leaves if torch.is_tensor(leaf))
     # A runtime receives arrays, not views into a larger storage.
