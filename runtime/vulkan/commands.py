@@ -72,33 +72,47 @@ class Recording:
         writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
         self._barrier(stages, writes, stages, writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT)
 
+    def _change_layout(self, image: Image, old: int, new: int, stage: int, earlier: int, later: int) -> None:
+        vk = self._vk
+        change = vk.struct(
+            "ImageMemoryBarrier",
+            srcAccessMask=earlier,
+            dstAccessMask=later,
+            oldLayout=old,
+            newLayout=new,
+            image=image.handle,
+            subresourceRange=WHOLE_IMAGE,
+        )
+        vk.vkCmdPipelineBarrier(self._commands, stage, stage, 0, 0, vk.ffi.NULL, 0, vk.ffi.NULL, 1, change)
+
     def prepare_images(self, images: Sequence[Image]) -> None:
-        """Give new images the one layout that they keep."""
+        """Give new images the one layout that they keep for shaders."""
         vk, stage = self._vk, self._vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+        accesses = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
         for image in images:
-            change = vk.struct(
-                "ImageMemoryBarrier",
-                dstAccessMask=vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
-                newLayout=vk.VK_IMAGE_LAYOUT_GENERAL,
-                image=image.handle,
-                subresourceRange=WHOLE_IMAGE,
-            )
-            vk.vkCmdPipelineBarrier(self._commands, stage, stage, 0, 0, vk.ffi.NULL, 0, vk.ffi.NULL, 1, change)
+            self._change_layout(image, vk.VK_IMAGE_LAYOUT_UNDEFINED, vk.VK_IMAGE_LAYOUT_GENERAL, stage, 0, accesses)
 
     def copy(self, source: Region, target: Region) -> None:
         span = self._vk.array("VkBufferCopy", [(source.offset, target.offset, source.size)])
         self._vk.vkCmdCopyBuffer(self._commands, source.buffer, target.buffer, 1, span)
 
-    def copy_image(self, image: Image, region: Region, is_to_image: bool) -> None:
-        vk, layout = self._vk, self._vk.VK_IMAGE_LAYOUT_GENERAL
-        layers = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
-        span = vk.struct(
+    def fill_image(self, source: Region, image: Image) -> None:
+        """Fill a new image, and leave it ready for `copy_image`."""
+        vk, stage, write = self._vk, self._vk.VK_PIPELINE_STAGE_TRANSFER_BIT, self._vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        writable, readable = vk.VK_IMAGE_LAYOUT_TRANSFER_DST_OPTIMAL, vk.VK_IMAGE_LAYOUT_TRANSFER_SRC_OPTIMAL
+        self._change_layout(image, vk.VK_IMAGE_LAYOUT_UNDEFINED, writable, stage, 0, write)
+        vk.vkCmdCopyBufferToImage(self._commands, source.buffer, image.handle, writable, 1, self._span(image, source))
+        self._change_layout(image, writable, readable, stage, write, vk.VK_ACCESS_TRANSFER_READ_BIT)
+
+    def copy_image(self, image: Image, target: Region) -> None:
+        layout, span = self._vk.VK_IMAGE_LAYOUT_TRANSFER_SRC_OPTIMAL, self._span(image, target)
+        self._vk.vkCmdCopyImageToBuffer(self._commands, image.handle, layout, target.buffer, 1, span)
+
+    def _span(self, image: Image, region: Region) -> Any:
+        layers = {"aspectMask": self._vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
+        return self._vk.struct(
             "BufferImageCopy", bufferOffset=region.offset, imageSubresource=layers, imageExtent=image.extent
         )
-        if is_to_image:
-            vk.vkCmdCopyBufferToImage(self._commands, region.buffer, image.handle, layout, 1, span)
-        else:
-            vk.vkCmdCopyImageToBuffer(self._commands, image.handle, layout, region.buffer, 1, span)
 
     def bind(self, pipeline: Pipeline, descriptor_set: Any, push: bytes) -> None:
         vk, point, layout = self._vk, self._vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.layout.handle

@@ -51,7 +51,7 @@ def _copy(rig: Rig, name: str, source: Placement | None, target: Placement) -> M
             for _ in range(count):
                 recording.transfer_barrier()
                 if isinstance(origin, Image):
-                    recording.copy_image(origin, second, is_to_image=False)
+                    recording.copy_image(origin, second)
                 else:
                     recording.copy(origin, second)
 
@@ -66,9 +66,8 @@ def _filled_image(scope: Scope, contents: Region) -> Image:
     (image,) = create_images(scope, [(4, _IMAGE_SIDE, _IMAGE_SIDE, contents.size // (16 * _IMAGE_SIDE**2))])
 
     def fill(recording: Recording, _: int) -> None:
-        recording.prepare_images([image])
         recording.transfer_barrier()
-        recording.copy_image(image, contents, is_to_image=True)
+        recording.fill_image(contents, image)
 
     time_repeated(scope, fill, 0, "wall")
     return image
