@@ -28,7 +28,7 @@ def validation_messages():
     log.addHandler(handler)
     yield messages
     log.removeHandler(handler)
-    assert messages == []
+    assert not messages, "\n".join(messages[:3])
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,11 +11,13 @@ import threading
 import time
 import tracemalloc
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from leaks import cycle, resident_bytes
 from torch import nn
 
 from support import assert_matches, exported_bytes
@@ -143,26 +146,20 @@ def test_ctrl_c_ends_the_command_cleanly(slow, tmp_path):
         assert process.stderr.read().strip() == "interrupted" and process.wait() == 130
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
 @pytest.mark.parametrize("cycles", [10, pytest.param(1000, marks=pytest.mark.long)])
-def test_cycles_of_load_run_and_close_leak_nothing(layer, live_objects, cycles):
-    def repeat(count):
-        for number in range(count):
-            program = load(layer[1], storage=("buffer", "texture")[number % 2])
-            program.run(X.numpy())
-            if number % 3:
-                program.close()
-        del program
-        gc.collect()
-        return resident_bytes()
+def test_cycles_of_load_run_and_close_leak_no_vulkan_object(layer, live_objects, cycles):
+    cycle(layer[1], X.numpy(), cycles)
+    assert not live_objects()
 
-    before = repeat(max(cycles // 10, 2))
-    growth = repeat(cycles) - before
-    print(f"{growth:,} bytes more after {cycles} cycles")
-    assert not live_objects() and growth < 16 << 20
+
+@pytest.mark.long
+def test_cycles_of_load_run_and_close_leak_no_memory(layer, monkeypatch):
+    # In a process without the validation layers, whose own records grow with each cycle.
+    monkeypatch.setenv("VKDELEGATE_VALIDATE", "0")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        before, after = (process.submit(cycle, layer[1], X.numpy(), count).result() for count in (100, 1000))
+    print(f"{after - before:,} bytes more after 1,000 cycles")
+    assert after - before < 16 << 20
 
 
 def test_weights_load_without_a_second_host_copy(tmp_path):
