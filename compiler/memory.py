@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from vkdelegate.compiler.fusion import Kernel
-from vkdelegate.compiler.ir import Matvec, Tensor, Update
+from vkdelegate.compiler.ir import Matvec, Scatter, Source, Tensor, Update
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT, Range
 
 
@@ -16,13 +16,13 @@ def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
     """
     first_needed: dict[Tensor, int] = {}  # counted back from the last wave
     waves: list[list[Kernel]] = []
+    scattered = {kernel.root.tensor.state for kernel in kernels if isinstance(kernel.root.tensor, Scatter)}
     for kernel in reversed(kernels):
-        # Updates of state have the last wave to themselves.
-        wave = (
-            0
-            if isinstance(kernel.root.tensor, Update)
-            else max(first_needed.get(w.tensor, 0) for w in kernel.writes) + 1
-        )
+        # Updates of state have the last wave to themselves. Before it come the scatters that nothing reads, and
+        # before those whatever reads the contents that they replace.
+        is_overwritten = any(isinstance(tensor, Source) and tensor.value in scattered for tensor in kernel.reads)
+        needed = max(int(is_overwritten), *(first_needed.get(write.tensor, 0) for write in kernel.writes))
+        wave = 0 if isinstance(kernel.root.tensor, Update) else needed + 1
         while wave >= len(waves):
             waves.append([])
         waves[wave].append(kernel)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from vkdelegate.compiler.choosing import Chooser, best_guess
 from vkdelegate.compiler.codegen import RenderedKernel, render_kernel
 from vkdelegate.compiler.costs import flops, source_nodes, traffic
+from vkdelegate.compiler.forwarding import with_forwarded_rows
 from vkdelegate.compiler.fusion import Kernel, fuse
 from vkdelegate.compiler.images import Images
 from vkdelegate.compiler.inlining import Inliner
@@ -51,12 +52,16 @@ class Planner:
         inliner = Inliner(order, policy, target)
         self.storages = inliner.storages
         self.outputs: list[tuple[Value, Tensor]] = list(zip(graph.outputs, lowered.outputs))
-        kernels = fuse(inliner.stages, self.storages, target)
+        kernels = self._fuse(inliner)
         if taps:
             self._add_taps(taps, inliner, set(order), kernels)
-            kernels = fuse(inliner.stages, self.storages, target)
+            kernels = self._fuse(inliner)
         self.setup_waves = schedule([kernel for kernel in kernels if kernel.root.is_constant])
         self.waves = schedule([kernel for kernel in kernels if not kernel.root.is_constant])
+
+    def _fuse(self, inliner: Inliner) -> list[Kernel]:
+        stages = with_forwarded_rows(inliner.stages, self.lowered.states, self.storages, self.target)
+        return fuse(stages, self.storages, self.target)
 
     def _add_taps(
         self, values: Sequence[Value], inliner: Inliner, known: set[Tensor], kernels: Sequence[Kernel]

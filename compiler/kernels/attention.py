@@ -85,8 +85,9 @@ def candidates(job: Job) -> list[Variant]:
 
 def scoring(job: Job, hooks: Hooks, bias_width: int) -> tuple[dict[str, Dim | str], dict[str, Any]]:
     """Define what attention_scores.glsl needs, and give its constants and options."""
-    root, (_, key, _, offset, *bias) = job.kernel.root.tensor, job.kernel.root.fields
+    root = job.kernel.root.tensor
     assert isinstance(root, Attention)
+    _, key, _, offset, *bias = job.kernel.root.fields[: len(root.fields)]
     hooks.load("load_offset", offset, 1)
     if bias:
         hooks.load("load_bias", bias[0], bias_width)

@@ -49,12 +49,16 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     batch, splits, heads, _ = root.shape
     for name, values in (("query", query), ("key", key), ("value", value)):
         hooks.load(f"load_{name}", values, 8)
+    forwarded = job.kernel.root.fields[len(root.fields) :]
+    for name, values, width in zip(("key", "value", "row"), forwarded, (8, 8, 1)):
+        hooks.load(f"load_newest_{name}", values, width)
     constants, options = scoring(job, hooks, bias_width=1)
     hooks.store(8)
     vectors = upper(key.shape[3]) // 8, upper(value.shape[3]) // 8
     constants |= {"SPLITS": splits, "KEY_VECTORS": vectors[0], "VALUE_VECTORS": vectors[1]}
     options |= {
         "lanes": _lanes(job),
+        "has_newest": bool(forwarded),
         "heads": _heads_together(root, variant),
         "shuffle_span": job.shuffle_span(variant),
     }

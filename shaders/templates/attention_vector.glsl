@@ -22,6 +22,10 @@
   const int split = umod(udiv(group, teams), SPLITS), batch = udiv(group, teams * SPLITS);
   start_attention();
   const int end = end_of_keys(0);
+{% if has_newest %}
+  int newest[1];
+  load_newest_row(0, newest);
+{% endif %}
 
   // The last of `totals` is the sum of the weights.
 {% for head in range(heads) %}
@@ -35,6 +39,19 @@
     load_key(batch, first_head, min(first + {{ j }} * SLOTS + slot, end - 1), min(lane, KEY_VECTORS - 1), keys[{{ j }}]);
     load_value(batch, first_head, min(first + {{ j }} * SLOTS + slot, end - 1), min(lane, VALUE_VECTORS - 1), values[{{ j }}]);
 {% endfor %}
+{% if has_newest %}
+    // The cache does not hold the newest row yet.
+    const int ahead = newest[0] - first - slot;
+    if (ahead >= 0 && ahead < DEPTH * SLOTS && umod(ahead, SLOTS) == 0) {
+      float key[8], value[8];
+      load_newest_key(batch, first_head, 0, min(lane, KEY_VECTORS - 1), key);
+      load_newest_value(batch, first_head, 0, min(lane, VALUE_VECTORS - 1), value);
+      EACH_KEY if (ahead == j * SLOTS) {
+        keys[j] = key;
+        values[j] = value;
+      }
+    }
+{% endif %}
 {% for head in range(heads) %}
     {
       EACH_KEY {
@@ -54,7 +71,8 @@
       const float rescale = exp(largest{{ head }} - reference(largest));
       largest{{ head }} = largest;
       [[unroll]] for (int i = 0; i < 9; i++) totals{{ head }}[i] *= rescale;
-      EACH_KEY {
+      // A slot past the end holds a row again, whose stale values need not be finite.
+      EACH_KEY {{ "if (first + j * SLOTS + slot < end) " if has_newest else "" }}{
         const float weight = exp(s[j] - reference(largest));
         totals{{ head }}[8] += weight;
         EACH_ELEMENT totals{{ head }}[i] = fma(weight, values[j][i], totals{{ head }}[i]);

@@ -66,14 +66,14 @@ def test_prefill_in_chunks_and_decode_match_transformers(name, precision, contex
             assert_matches(results, expected[:, end - 1], 5 * TOLERANCE[precision])
 
 
-def test_a_decoder_layer_is_six_waves_and_touches_one_slot_of_its_cache():
+def test_a_decoder_layer_is_five_waves_and_touches_one_slot_of_its_cache():
     def step(layers):
         model = random_model(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": layers}))
         graph = direct_graph(decompose(capture_decoder(model, 1000, 8, "fp32")), Settings()).graph
         return Planner(single_step(graph), device_target())
 
     two, three = step(2), step(3)
-    assert len(three.waves) - len(two.waves) == 6
+    assert len(three.waves) - len(two.waves) == 5
     writes = [kernel for wave in two.waves for kernel in wave if kernel.root.tensor.shape == (1, 2, 1000, 16)]
     assert [kernel.root.walked for kernel in writes] == [(1, 2, 1, 16)] * 4
 
