@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from support import check, quick
+from support import Traced, check, quick
 
 SEEDS = quick(range(40), *range(6))
 
@@ -47,6 +47,7 @@ def test_random_graph_matches_eager(seed):
     if seed % 2:
         check(model, torch.randn(sizes), tolerance=1e-4)
         return
-    others = [(torch.randn(sizes[0], length, sizes[2]),) for length in (3, 12)]
-    x = torch.randn(sizes[0], 7, sizes[2])
-    check(model, x, dynamic=({1: Dim.DYNAMIC(min=3, max=12)},), also=others, tolerance=1e-4)
+    traced = Traced(model, torch.randn(sizes[0], 7, sizes[2]), dynamic=({1: Dim.DYNAMIC(min=3, max=12)},))
+    (length,) = traced.graph.symbols  # torch.export narrows the bounds where a reshape guards against one of them
+    assert length.low < 7 < length.high
+    traced.check(*((torch.randn(sizes[0], n, sizes[2]),) for n in (length.low, length.high)), tolerance=1e-4)
