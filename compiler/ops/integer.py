@@ -107,7 +107,11 @@ def integer_linear(x: Tensor, weight: Tensor) -> Tensor | None:
 
 @lowers("_int_mm")
 def int_mm(out: Value, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != "int8" or not fits_integers(a.shape[1]):
+    if a.dtype == "uint8":  # torchao's choice when it exports on a processor with VNNI
+        centred = int_mm(out, pointwise(a.shape, lambda at: cast(cast(a[at], "int32") - 128, "int8")), b)
+        totals = reduce_field("add", b.shape[1:], b.shape[:1], lambda at, k: cast(b[k[0], at[0]], "int32"))
+        return pointwise(out.shape, lambda at: centred[at] + totals[at[1:]] * 128)
+    if not fits_integers(a.shape[1]):
         return reduce_field("add", out.shape, a.shape[1:], lambda at, k: cast(a[at[0], k[0]], "int32") * b[k[0], at[1]])
     rows, columns = (aligned_rows(x) for x in (a, move_axis(b, 0, 1)))
     fields = tuple(reshape(x, (1, *x.shape)).field for x in (rows, columns))
