@@ -107,7 +107,7 @@ def integer_linear(x: Tensor, weight: Tensor) -> Tensor | None:
 
 @lowers("_int_mm")
 def int_mm(out: Value, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype == "uint8":  # torchao's choice when it exports on a processor with VNNI
+    if a.dtype == "uint8":  # torchao's choice when it exports on a processor with VNNI and no AMX
         centred = int_mm(out, pointwise(a.shape, lambda at: cast(cast(a[at], "int32") - 128, "int8")), b)
         totals = reduce_field("add", b.shape[1:], b.shape[:1], lambda at, k: cast(b[k[0], at[0]], "int32"))
         return pointwise(out.shape, lambda at: centred[at] + totals[at[1:]] * 128)

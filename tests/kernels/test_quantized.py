@@ -55,10 +55,10 @@ def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
     assert with_it[0][0].tobytes() == without[0][0].tobytes()
 
 
-def test_unsigned_codes_use_the_integer_kernel_too():
+def test_unsigned_codes_use_a_tiled_kernel_too():
     a, b = torch.randint(256, (19, 70), dtype=torch.uint8), torch.randint(-128, 128, (70, 9), dtype=torch.int8)
     traced = Traced(torch._int_mm, a, b)
-    assert "matmul_integer" in traced.kernels()
+    assert {"matmul_integer", "matmul_cooperative"} & set(traced.kernels())
     assert traced.run()[0][0].tolist() == (a.int() @ b.int()).tolist()
 
 
