@@ -9,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.complex import split_complex
+from vkdelegate.backend.linspace import truncate_linspace_ends
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.partitioning import kept_whole
 from vkdelegate.backend.preprocess import build_graph
@@ -31,7 +32,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     )
     for op in (*kept_whole(), *affine):
         table.pop(op, None)
-    program = numbers_to_tensors(split_complex(program)).run_decompositions(table)
+    program = truncate_linspace_ends(numbers_to_tensors(split_complex(program))).run_decompositions(table)
     for node in list(program.graph.nodes):
         if "_assert" in str(node.target):
             program.graph.erase_node(node)

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from vkdelegate.backend.complex import split_complex
 from vkdelegate.backend.custom import CUSTOM_OPERATORS
+from vkdelegate.backend.linspace import truncate_linspace_ends
 from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import numbers_to_tensors
@@ -68,7 +69,7 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = numbers_to_tensors(split_complex(exported_program))
+        program = truncate_linspace_ends(numbers_to_tensors(split_complex(exported_program)))
         return make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program))))
 
     def ops_to_not_decompose(

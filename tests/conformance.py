@@ -101,7 +101,8 @@ def _sample_case(op, sample):
 
 
 def _is_comparable(name, sample):
-    has_dropout = name.endswith("multi_head_attention_forward") and sample.kwargs["training"]
+    is_training = name.endswith("multi_head_attention_forward") and sample.kwargs["training"]
+    has_dropout = is_training or (name.endswith("scaled_dot_product_attention") and sample.kwargs.get("dropout_p"))
     # An unstable sort may order equal values in any way, and only single-precision samples have no ties.
     has_ties = name == "argsort" and sample.input.dtype != torch.float32 and not sample.kwargs.get("stable")
     is_elsewhere = "cuda" in repr((sample.args, sample.kwargs))
