@@ -1,4 +1,4 @@
-"""The scalar operations, and their GLSL for each compute type. `templates/math.glsl` has the helpers."""
+"""The scalar operations, and their GLSL for each compute type. `math.glsl` and its neighbours have the helpers."""
 
 from vkdelegate.shaders.dtypes import GLSL_TYPES
 
@@ -13,7 +13,7 @@ _BOOL = ("bool",)
 
 # GLSL's own versions of these lose precision or mishandle special values.
 _TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-_REWRITTEN = ("log", "log1p", "expm1", "erf", "erfc", *_TRIGONOMETRY)
+_REWRITTEN = ("log1p", "expm1", "erf", "erfc", *_TRIGONOMETRY)
 
 _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "add": {_NATIVE: "{0} + {1}", _LONGS: "long_add({0}, {1})", _BOOL: "{0} || {1}"},
@@ -58,7 +58,8 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "round": {_REALS: "roundEven({0})", _INTEGERS + _BOOL: "{0}"},
     "sqrt": {_REALS: "sqrt({0})"},
     "rsqrt": {_FLOAT: "inversesqrt({0})", ("double",): "1.0 / sqrt({0})"},
-    "exp": {_FLOAT: "exact_exp({0})"},
+    "exp": {_REALS: "exact_exp({0})"},
+    "log": {_REALS: "exact_log({0})"},
     "sigmoid": {_FLOAT: "sigmoid({0})"},
     "atan2": {_FLOAT: "exact_atan2({0}, {1})"},
     **{name: {_FLOAT: f"exact_{name}({{0}})"} for name in _REWRITTEN},

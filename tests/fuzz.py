@@ -42,7 +42,7 @@ def write_valid_files(folder):
 
         def forward(self, ids, x):
             y = self.layer(self.table(ids) + x)
-            return y.double().exp().float() + 1 if self.leaves_gpu else y.softmax(1), x
+            return y.double().sin().float() + 1 if self.leaves_gpu else y.softmax(1), x
 
     inputs, dynamic = tuple(map(torch.from_numpy, INPUTS)), [{0: torch.export.Dim("rows", max=9)}] * 2
     (folder / "export.pte").write_bytes(exported_bytes(Model(), *inputs, dynamic=dynamic, targets=()))

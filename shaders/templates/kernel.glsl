@@ -36,6 +36,9 @@ layout(local_size_x = {{ threads }}) in;
 layout(push_constant) uniform Slice { int first_group; };
 
 {% include "math.glsl" %}
+{% if "float64" in features %}
+{% include "double.glsl" %}
+{% endif %}
 
 {% if uses_longs %}
 {% include "long.glsl" %}

@@ -50,10 +50,10 @@ def test_a_tied_weight_is_stored_once(precision, itemsize):
 
 
 def test_each_cpu_node_is_reported_with_its_reason(caplog):
-    model = nn.Sequential(nn.ReLU(), Function(lambda x: x.double().exp() + torch.rand(3)))
+    model = nn.Sequential(nn.ReLU(), Function(lambda x: x.double().sin() + torch.rand(3)))
     left = {node.op: (node.module_path, node.reason) for node in cpu_nodes(model, torch.randn(3))}
     assert left == {
-        "aten.exp.default": ("1", "GLSL has no exp for float64"),
+        "aten.sin.default": ("1", "GLSL has no sin for float64"),
         "aten.rand.default": ("1", "it draws random numbers"),
     }
     assert "(aten.rand.default in 1) stays on the CPU: it draws random numbers" in caplog.text

@@ -29,6 +29,16 @@ def test_unary_functions_on_special_values():
     assert_elementwise_close(lambda x: [getattr(torch, name)(x) for name in UNARY.split()], SPECIAL)
 
 
+def test_exponential_and_logarithm_in_double_precision():
+    def functions(x):
+        return x.exp(), x.log(), x.log2(), x[-1000:-990].log_softmax(0)
+
+    edges = torch.tensor([709.78, 709.79, -708, -800, 1e-310, 1e-300, 1e308, 1 + 1e-12, 1 - 1e-12], dtype=torch.float64)
+    x = torch.cat([SPECIAL, edges, randn(2000).double() * torch.logspace(-3, 2, 2000)])
+    for result, expected in zip(Traced(functions, x).run()[0], functions(x), strict=True):
+        torch.testing.assert_close(torch.from_numpy(result), expected, rtol=1e-15, atol=0, equal_nan=True)
+
+
 def test_activations_on_special_values():
     def activations(x):
         return F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.elu(x), F.leaky_relu(x), F.hardswish(x)
@@ -83,6 +93,10 @@ ROWS = {
     "64 bits": (
         lambda i, d: (i + 1, i * 3, (d + 1e-12 - 1) * 1e12, d.sum(), d @ d),
         lambda: (torch.tensor([2**40, -(2**50)]), torch.ones(3, dtype=torch.float64)),
+    ),
+    "integer steps between fractional ends": (
+        lambda end: (torch.linspace(4.3, -2.7, 50, dtype=torch.int64), torch.linspace(0.9, end, 9, dtype=torch.int32)),
+        lambda: (torch.tensor(7.8),),
     ),
     "widened integers against constants": (
         lambda i, x: (i.long() < 2, i.long() >= 0, i.long().clamp(-1, 2), i.long().abs() % 3, x[torch.arange(5)]),

@@ -72,7 +72,7 @@ def test_a_shape_that_depends_on_data():
 
 
 def test_an_empty_input_of_a_cpu_operator():
-    check_export(lambda empty, x: (empty.flip(0), x.exp()), torch.ones(5, 0), torch.ones(2, dtype=torch.float64))
+    check_export(lambda empty, x: (empty.flip(0), x.sin()), torch.ones(5, 0), torch.ones(2, dtype=torch.float64))
 
 
 def test_without_a_compiler_the_error_names_the_operators_and_the_fix(mixed, tmp_path):
