@@ -91,8 +91,11 @@ def _check_cpu_kernels(file: ProgramFile, partitioner: BasePartitioner) -> None:
         return
     from executorch.runtime import Runtime
 
-    if missing := sorted(needed - Runtime.get().operator_registry.operator_names):
-        reasons = {node.op.split(".")[1]: node.reason for node in partitioner.cpu_nodes if "." in node.op}
+    available = set(Runtime.get().operator_registry.operator_names)
+    reasons = {node.op.split(".")[1]: node.reason for node in partitioner.cpu_nodes if "." in node.op}
+    if "complex" in reasons.get("_to_copy", ""):
+        available.discard("aten::_to_copy.out")  # that kernel casts only real numbers
+    if missing := sorted(needed - available):
         names = (name.removeprefix("aten::").partition(".")[0] for name in missing)
         listed = "; ".join(f"{name} ({reasons[name]})" if name in reasons else name for name in names)
         raise ExportError(

@@ -96,6 +96,11 @@ def test_an_operator_that_nothing_can_run_is_refused_at_export(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_cast_to_complex_on_the_cpu_is_refused_at_export(tmp_path):
+    with pytest.raises(ExportError, match=r"no kernel for them: _to_copy \(complex64"):
+        export(Function(torch.fft.irfft), (torch.randn(8),), tmp_path / "model.pte")
+
+
 def test_a_mutated_input_is_changed_in_place_and_is_no_output():
     data = exported_bytes(lambda x, y: y.relu_() * x, torch.randn(3), torch.randn(3))
     assert not ProgramFile(data).methods["forward"].foreign
