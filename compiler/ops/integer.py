@@ -71,8 +71,10 @@ def fits_integers(depth: Dim) -> bool:
     return 0 < upper(depth) <= _MAX_DEPTH
 
 
-def multiply_codes(a: Tensor, b: Tensor, zero: Callable[[At], Scalar], group_scales: Field | None = None) -> Tensor:
-    """[batch, m, k] less `zero` of its row, times [batch, n, k], in single. Both are views of aligned rows."""
+def multiply_codes(
+    a: Tensor, b: Tensor, zero: Callable[[At], Scalar], group_scales: Field | None = None, dtype: str = "float32"
+) -> Tensor:
+    """[batch, m, k] less `zero` of its row, times [batch, n, k]. Both are views of aligned rows."""
     (batch, m, k), n = a.shape, b.shape[1]
     fields = (a.field, b.field, *([group_scales] if group_scales else []))
     products = IntegerMatmul((batch, m, n), "float32" if group_scales else "int32", fields)
@@ -84,7 +86,7 @@ def multiply_codes(a: Tensor, b: Tensor, zero: Callable[[At], Scalar], group_sca
     def element(at: At) -> Scalar:
         offset = cast(zero(at[:2]), products.dtype)
         is_centred = isinstance(offset, Const) and not offset.value
-        return cast(products[at] if is_centred else products[at] - offset * totals[at[0], at[2]], "float32")
+        return cast(products[at] if is_centred else products[at] - offset * totals[at[0], at[2]], dtype)
 
     totals = reduce_field("add", (batch, n), (k,), weight)
     return pointwise(products.shape, element)
@@ -107,12 +109,10 @@ def integer_linear(x: Tensor, weight: Tensor) -> Tensor | None:
 
 @lowers("_int_mm")
 def int_mm(out: Value, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype == "uint8":  # torchao's choice when it exports on a processor with VNNI and no AMX
-        centred = int_mm(out, pointwise(a.shape, lambda at: cast(cast(a[at], "int32") - 128, "int8")), b)
-        totals = reduce_field("add", b.shape[1:], b.shape[:1], lambda at, k: cast(b[k[0], at[0]], "int32"))
-        return pointwise(out.shape, lambda at: centred[at] + totals[at[1:]] * 128)
     if not fits_integers(a.shape[1]):
         return reduce_field("add", out.shape, a.shape[1:], lambda at, k: cast(a[at[0], k[0]], "int32") * b[k[0], at[1]])
-    rows, columns = (aligned_rows(x) for x in (a, move_axis(b, 0, 1)))
-    fields = tuple(reshape(x, (1, *x.shape)).field for x in (rows, columns))
-    return reshape(IntegerMatmul((1, *out.shape), "int32", fields), out.shape)
+    # torchao makes `a` unsigned when it exports on a processor with VNNI and no AMX.
+    zero = -128 if a.dtype == "uint8" else 0
+    codes = pointwise(a.shape, lambda at: cast(cast(a[at], "int32") + zero, "int8")) if zero else a
+    rows, columns = (reshape(x, (1, *x.shape)) for x in map(aligned_rows, (codes, move_axis(b, 0, 1))))
+    return reshape(multiply_codes(rows, columns, lambda _: cast(zero, "int32"), dtype="int32"), out.shape)
