@@ -8,10 +8,7 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import fx
 from torch.export import ExportedProgram
 
-from vkdelegate.backend.complex import split_complex
-from vkdelegate.backend.linspace import truncate_linspace_ends
-from vkdelegate.backend.numbers import numbers_to_tensors
-from vkdelegate.backend.partitioning import kept_whole
+from vkdelegate.backend.partitioning import kept_whole, with_lowerable_operators
 from vkdelegate.backend.preprocess import build_graph
 from vkdelegate.backend.settings import Settings
 from vkdelegate.compiler.ops import LOWERINGS
@@ -32,7 +29,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     )
     for op in (*kept_whole(), *affine):
         table.pop(op, None)
-    program = truncate_linspace_ends(numbers_to_tensors(split_complex(program))).run_decompositions(table)
+    program = with_lowerable_operators(program).run_decompositions(table)
     for node in list(program.graph.nodes):
         if "_assert" in str(node.target):
             program.graph.erase_node(node)

@@ -44,6 +44,11 @@ def kept_whole() -> list[torch._ops.OpOverload]:
     return [*KEPT_WHOLE, *CUSTOM_OPERATORS]
 
 
+def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
+    """The rewrites that must precede any decomposition, ExecuTorch's or PyTorch's own."""
+    return truncate_linspace_ends(numbers_to_tensors(split_complex(program)))
+
+
 @dataclass(frozen=True)
 class CpuNode:
     """A node that was not delegated."""
@@ -69,7 +74,7 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = truncate_linspace_ends(numbers_to_tensors(split_complex(exported_program)))
+        program = with_lowerable_operators(exported_program)
         return make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program))))
 
     def ops_to_not_decompose(
