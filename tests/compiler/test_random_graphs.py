@@ -48,6 +48,6 @@ def test_random_graph_matches_eager(seed):
         check(model, torch.randn(sizes), tolerance=1e-4)
         return
     traced = Traced(model, torch.randn(sizes[0], 7, sizes[2]), dynamic=({1: Dim.DYNAMIC(min=3, max=12)},))
-    (length,) = traced.graph.symbols  # torch.export narrows the bounds where a reshape guards against one of them
-    assert length.low < 7 < length.high
+    (length,) = traced.graph.symbols  # torch.export raises the lower bound where a reshape guards against it
+    assert (length.low, length.high) == (4 if seed == 30 else 3, 12)
     traced.check(*((torch.randn(sizes[0], n, sizes[2]),) for n in (length.low, length.high)), tolerance=1e-4)

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from leaks import cycle, resident_bytes
 from torch import nn
 
+from leaks import cycle, resident_bytes
 from support import assert_matches, exported_bytes
 from vkdelegate.runtime import DeviceError, InputError, load
 from vkdelegate.runtime.vulkan.api import api
@@ -152,13 +152,15 @@ def test_cycles_of_load_run_and_close_leak_no_vulkan_object(layer, live_objects,
     assert not live_objects()
 
 
-@pytest.mark.long
-def test_cycles_of_load_run_and_close_leak_no_memory(layer, monkeypatch):
+@pytest.mark.parametrize("cycles", [10, pytest.param(1000, marks=pytest.mark.long)])
+def test_cycles_of_load_run_and_close_leak_no_memory(layer, monkeypatch, cycles):
     # In a process without the validation layers, whose own records grow with each cycle.
     monkeypatch.setenv("VKDELEGATE_VALIDATE", "0")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        before, after = (process.submit(cycle, layer[1], X.numpy(), count).result() for count in (100, 1000))
-    print(f"{after - before:,} bytes more after 1,000 cycles")
+        before, after = (
+            process.submit(cycle, layer[1], X.numpy(), count).result() for count in (max(cycles // 10, 2), cycles)
+        )
+    print(f"{after - before:,} bytes more after {cycles} cycles")
     assert after - before < 16 << 20
 
 
