@@ -12,7 +12,11 @@ from executorch.exir import (
     ExecutorchProgramManager,
     to_edge_transform_and_lower,
 )
+from executorch.exir.memory_planning import get_node_tensor_specs
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from executorch.exir.tensor import TensorSpec
+from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.partitioning import BasePartitioner
@@ -68,6 +72,16 @@ def capture(model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dy
         raise ExportError(f"torch.export could not trace the model: {error}") from error
 
 
+class _MemoryPlanning(MemoryPlanningPass):
+    """ExecuTorch's own check fails on a method that returns only numbers, but passes one that returns a constant."""
+
+    def run(self, graph_module: fx.GraphModule, graph_signature: Any = None) -> Any:
+        output = graph_module.graph.output_node()
+        if not get_node_tensor_specs(output):
+            output.meta["spec"] = [TensorSpec.from_tensor(torch.empty(0), const=True)]
+        return super().run(graph_module, graph_signature)
+
+
 def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> ExecutorchProgramManager:
     try:
         # The edge dialect's checks refuse dtypes and operators that the CPU kernels lack but the GPU has.
@@ -77,7 +91,8 @@ def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> Ex
         config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=is_contiguous)
         edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], compile_config=config)
         # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
-        return edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])]))
+        passes = [InitializedMutableBufferPass([""])]
+        return edge.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=_MemoryPlanning()))
     except VkDelegateError:
         raise
     except Exception as error:
@@ -93,7 +108,7 @@ def _check_cpu_kernels(file: ProgramFile, partitioner: BasePartitioner) -> None:
 
     available = set(Runtime.get().operator_registry.operator_names)
     reasons = {node.op.split(".")[1]: node.reason for node in partitioner.cpu_nodes if "." in node.op}
-    if "complex" in reasons.get("_to_copy", ""):
+    if any("_to_copy" in node.op and "complex" in node.reason for node in partitioner.cpu_nodes):
         available.discard("aten::_to_copy.out")  # that kernel casts only real numbers
     if missing := sorted(needed - available):
         names = (name.removeprefix("aten::").partition(".")[0] for name in missing)

@@ -1,10 +1,11 @@
 """Turns numbers that are known only in a run into tensors of rank 0, so that the GPU can compute and use them.
 
-They are the results of `item()`, and floats that are made from dynamic sizes. One that sets a shape, or that the
-model returns, is left to ExecuTorch.
+They are the results of `item()`, and floats that are made from dynamic sizes. An integer that sets a shape or a
+position stays an `item()`, which the runtime passes from one partition to the next.
 """
 
 import operator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,11 +13,17 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.editing import Inserter
-from vkdelegate.backend.translator import aten_overload
+from vkdelegate.backend.translator import aten_overload, only_asserts
 
 _aten = torch.ops.aten
 _READS = (_aten.item.default, _aten._local_scalar_dense.default)
+_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_COMPARISONS, _CLAMPS = ("eq", "ne", "lt", "le", "gt", "ge"), ("clamp", "clamp_min", "clamp_max")
 _ARITHMETIC: dict[Any, Any] = {
+    **{getattr(operator, name): getattr(_aten, name).Tensor for name in _COMPARISONS},
+    operator.and_: _aten.bitwise_and.Tensor,
+    operator.or_: _aten.bitwise_or.Tensor,
+    torch.sym_not: _aten.logical_not.default,
     operator.add: _aten.add.Tensor,
     operator.sub: _aten.sub.Tensor,
     operator.mul: _aten.mul.Tensor,
@@ -31,7 +38,6 @@ _ARITHMETIC: dict[Any, Any] = {
     torch.sym_float: _aten.clone.default,
     **{getattr(torch, f"_sym_{name}"): getattr(_aten, name).default for name in ("sqrt", "sin", "cos", "tanh", "log2")},
 }
-_COMPARISONS, _CLAMPS = ("eq", "ne", "lt", "le", "gt", "ge"), ("clamp", "clamp_min", "clamp_max")
 # The overload that takes a tensor wherever another of the same name takes a number.
 _TENSOR_FORMS: dict[Any, Any] = {
     **{
@@ -47,7 +53,7 @@ _FILLS = {_aten.scalar_tensor: 0, _aten.full: 1, _aten.full_like: 1, _aten.new_f
 def _is_runtime_number(node: object) -> bool:
     if not isinstance(node, fx.Node) or node.op != "call_function":
         return False
-    if not isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat):
+    if not isinstance(node.meta.get("val"), _SYMBOLIC):
         return False
     is_float = isinstance(node.meta["val"], torch.SymFloat)
     return is_float or node.target in _READS or any(map(_is_runtime_number, node.args))
@@ -62,7 +68,7 @@ def _can_convert(node: object) -> bool:
 class _Rewriter(Inserter):
     def __init__(self, user: fx.Node) -> None:
         super().__init__(user)
-        examples = [self.result, *(node.meta["val"] for node in user.all_input_nodes)]
+        examples = [self.result, *(node.meta.get("val") for node in user.all_input_nodes)]
         is_double = any(getattr(example, "dtype", None) == torch.float64 for example in examples)
         self._float = torch.float64 if is_double else torch.float32
 
@@ -71,15 +77,27 @@ class _Rewriter(Inserter):
 
     def tensor(self, number: Any) -> Any:
         example = number.meta["val"] if isinstance(number, fx.Node) else number
-        if not isinstance(example, int | float | torch.SymInt | torch.SymFloat):
+        if not isinstance(example, int | float | _SYMBOLIC):
             return number
-        dtype = self._float if isinstance(example, float | torch.SymFloat) else torch.int64
+        is_float = isinstance(example, float | torch.SymFloat)
+        dtype = self._float if is_float else torch.bool if isinstance(example, bool | torch.SymBool) else torch.int64
         if not _is_runtime_number(number):
             return self.call(_aten.scalar_tensor.default, number, dtype=dtype)
         if number.target in _READS:
-            return self.cast(self.call(_aten.view.default, number.args[0], []), dtype)
-        operands = (self.cast(self.tensor(operand), dtype) for operand in number.args)
-        return self.call(_ARITHMETIC[number.target], *operands)
+            at_read = Inserter(number)  # the model may write to the tensor afterwards
+            element = at_read.call(_aten.clone.default, at_read.call(_aten.view.default, number.args[0], []))
+            return element if element.meta["val"].dtype == torch.float64 else self.cast(element, dtype)
+        operands = list(map(self.tensor, number.args))
+        common = reduce(torch.promote_types, (operand.meta["val"].dtype for operand in operands), dtype)
+        return self.call(_ARITHMETIC[number.target], *(self.cast(operand, common) for operand in operands))
+
+    def own_item(self, number: fx.Node) -> fx.Node:
+        """The same number as an `item()` that only this user reads."""
+        tensor = self.tensor(number)
+        with number.graph.inserting_before(self.user):
+            item = number.graph.call_function(_aten._local_scalar_dense.default, (tensor,))
+        item.meta = {key: value for key, value in number.meta.items() if key != "unbacked_bindings"}
+        return item
 
     def replacement(self, packet: Any) -> fx.Node:
         user = self.user
@@ -88,31 +106,54 @@ class _Rewriter(Inserter):
             zeros = [0 if number == _FILLS[packet] else argument for number, argument in enumerate(user.args)]
             blank = self.call(user.target, *zeros, **{**user.kwargs, "dtype": self.result.dtype})
             return self.call(_aten.copy.default, blank, value)
+        if packet is _aten.select:
+            x, dim, index = user.args
+            before = [None] * (dim % (self.result.dim() + 1))
+            picked = self.call(_aten.index.Tensor, x, [*before, self.call(_aten.view.default, self.tensor(index), [1])])
+            return self.call(_aten.squeeze.dim, picked, len(before))
         operands = [self.tensor(argument) for argument in user.args]
         return self.cast(self.call(_TENSOR_FORMS[packet], *operands), self.result.dtype)
 
 
+def _has_tensor_form(user: fx.Node, packet: Any, numbers: list[fx.Node]) -> bool:
+    if packet in _FILLS:
+        return numbers == [user.args[_FILLS[packet]]]
+    if packet is _aten.select:  # a gather is no view, which shows only where something is written in place
+        return not any(op._schema.is_mutable for op in map(aten_overload, user.graph.nodes) if op)
+    return packet in _TENSOR_FORMS and not user.kwargs
+
+
+def _erase_unused_numbers(graph: fx.Graph) -> None:
+    """With the range checks on them, which ExecuTorch would drop, but may first sort behind the output."""
+    unused: set[fx.Node] = set()
+    for node in graph.nodes:
+        if (node.target in _READS and only_asserts(node)) or not unused.isdisjoint(node.all_input_nodes):
+            unused.add(node)
+    for node in reversed(graph.nodes):
+        if node in unused or (not node.users and (_is_runtime_number(node) or node.target in _ARITHMETIC)):
+            graph.erase_node(node)
+
+
 def numbers_to_tensors(program: ExportedProgram) -> ExportedProgram:
-    graph, is_changed = program.graph, False
-    for user in list(graph.nodes):
-        overload = aten_overload(user)
-        numbers = [argument for argument in user.args if _is_runtime_number(argument)]
-        if overload is None or not numbers or not all(map(_can_convert, numbers)):
-            continue
-        packet = overload.overloadpacket
-        if packet in _FILLS:
-            can_rewrite = numbers == [user.args[_FILLS[packet]]]
-        else:
-            can_rewrite = packet in _TENSOR_FORMS and not user.kwargs
-        if can_rewrite:
-            replacement = _Rewriter(user).replacement(packet)
-            program.graph_signature.replace_all_uses(user.name, replacement.name)
-            user.replace_all_uses_with(replacement)
-            graph.erase_node(user)
-            is_changed = True
-    if is_changed:
-        for node in reversed(graph.nodes):
-            if not node.users and (_is_runtime_number(node) or node.target in _ARITHMETIC):
-                graph.erase_node(node)
+    graph, count = program.graph, len(program.graph.nodes)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        for user in list(graph.nodes):
+            if user.target in _READS and user.all_input_nodes[0].name in program.graph_signature.inputs_to_buffers:
+                # So that only a partition reads the buffer, which can then stay on the GPU.
+                user.args = (Inserter(user).call(_aten.clone.default, *user.args),)
+            overload, numbers = aten_overload(user), list(filter(_is_runtime_number, user.all_input_nodes))
+            if not numbers or not all(map(_can_convert, numbers)):
+                continue
+            if user.op == "output":
+                for number in (number for number in numbers if number.target not in _READS):
+                    user.replace_input_with(number, _Rewriter(user).own_item(number))
+            elif overload and _has_tensor_form(user, overload.overloadpacket, numbers):
+                user.replace_all_uses_with(_Rewriter(user).replacement(overload.overloadpacket))
+                graph.erase_node(user)
+            elif overload and isinstance(user.meta.get("val"), torch.Tensor):
+                for number in (number for number in numbers if isinstance(number.meta["val"], torch.SymFloat)):
+                    user.replace_input_with(number, _Rewriter(user).own_item(number))
+    if len(graph.nodes) != count:
+        _erase_unused_numbers(graph)
         program.graph_module.recompile()
     return program

@@ -23,9 +23,17 @@ from vkdelegate.backend.sampling import simplify_sampling
 from vkdelegate.backend.scalars import pin_scalar_dtypes
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import make_mutations_explicit, tag_state
-from vkdelegate.backend.translator import Translator, aten_overload, is_size, module_path, operator_name
+from vkdelegate.backend.translator import (
+    Translator,
+    aten_overload,
+    is_float_item,
+    is_item,
+    is_size,
+    module_path,
+    only_asserts,
+    operator_name,
+)
 from vkdelegate.compiler.lowering import lower_node
-from vkdelegate.compiler.ops.registry import reason_for_missing
 from vkdelegate.serialization.errors import UnsupportedError
 
 _log = logging.getLogger("vkdelegate")
@@ -109,10 +117,12 @@ class BasePartitioner(Partitioner):
             if is_size(node):
                 Translator().value(node)
                 return None
+            if is_float_item(node) and len(node.users) == 1 and (user := next(iter(node.users))).op != "output":
+                return self.refusal(user)
             if node.meta.get("val") is None or isinstance(
                 node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool
             ):
-                return reason_for_missing(operator_name(node), "it works on a number that is not a size")
+                return "it works on a number that is not a size"
             count = len(lower_node(Translator().node(node)))
         except UnsupportedError as error:
             return str(error)
@@ -127,7 +137,7 @@ class BasePartitioner(Partitioner):
             CpuNode(node.name, operator_name(node), module_path(node), reason)
             for node, reason in refusals.items()
             if node.target is not operator.getitem
-            and not operator_name(node).startswith(("executorch_call_delegate", "aten._assert"))
+            and not (is_item(node) or only_asserts(node) or operator_name(node) == "executorch_call_delegate")
         ]
         self._cpu_nodes += left
         for node in left:
@@ -149,6 +159,8 @@ def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, st
             departures[node] = max(
                 (departures[source] + (leaves and source in delegated) for source in node.all_input_nodes), default=0
             )
+        for node in filter(is_float_item, delegated):
+            departures[node] = departures[next(iter(node.users))]
         # ExecuTorch's operators cannot take a size from a delegate, so they compute those that they need.
         shared_sizes = {
             node

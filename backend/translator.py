@@ -8,6 +8,7 @@ from torch import fx
 
 from vkdelegate.backend.custom import CUSTOM_OPERATORS
 from vkdelegate.backend.sizes import Sizes
+from vkdelegate.compiler.ops.registry import TAKES_ITEMS
 from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, MAX_RANK, Argument, Node, Value
@@ -38,6 +39,20 @@ def is_size(node: fx.Node) -> bool:
     return node.op != "output" and (kind in (torch.SymInt, int) or is_step) and not reads_data
 
 
+def is_item(node: fx.Node) -> bool:
+    return aten_overload(node) is torch.ops.aten._local_scalar_dense.default
+
+
+def is_float_item(node: fx.Node) -> bool:
+    """In the graph, its number is a tensor of rank 0."""
+    return is_item(node) and isinstance(node.meta.get("val"), torch.SymFloat)
+
+
+def only_asserts(node: fx.Node) -> bool:
+    """ExecuTorch removes such a node after partitioning."""
+    return operator_name(node).startswith("aten._assert") or (bool(node.users) and all(map(only_asserts, node.users)))
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
@@ -56,6 +71,8 @@ class Translator:
             source = node.args[0] if node.target is operator.getitem else None
             if isinstance(source, fx.Node) and source in self._results:
                 self.values[node] = self._results[source][node.args[1]]  # type: ignore[index]
+            elif is_float_item(node):
+                self.values[node] = Value(node.name, self.value(node.all_input_nodes[0]).dtype, ())
             else:
                 self.values[node] = self._describe(node.name, node.meta.get("val"))
         return self.values[node]
@@ -64,6 +81,8 @@ class Translator:
         overload = aten_overload(node)
         if overload is None:
             raise UnsupportedError("it is not a tensor operator")
+        if str(overload) not in TAKES_ITEMS and any(map(is_float_item, node.all_input_nodes)):
+            raise UnsupportedError("it needs a constant where it is given the result of item()")
         arguments = {}
         for position, declared in enumerate(overload._schema.arguments):
             given = node.args[position] if position < len(node.args) else node.kwargs.get(declared.name)

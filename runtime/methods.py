@@ -58,6 +58,11 @@ class DelegatedMethod:
                 raise InputError(f"input '{parameter.name}' was fixed to {fixed} at export, but is {values[slot]!r}")
 
         def value(slot: int) -> Any:
+            if slot in method.items:
+                return np.asarray(tensor(method.items[slot])).item()
+            return tensor(slot)
+
+        def tensor(slot: int) -> Any:
             return values[slot] if slot in values else method.slots[slot].constant
 
         for call, partition in zip(method.calls, self.partitions):

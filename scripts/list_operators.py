@@ -42,7 +42,12 @@ def page() -> str:
         "# Operators",
         "`scripts/list_operators.py` generates this page from the compiler's own table.",
         f"## Core ATen on the GPU: {len(on_gpu)} of {len(core)} overloads",
-        "The `sym_` operators become size expressions, and need no kernel.",
+        textwrap.fill(
+            "The `sym_` operators become size expressions, and need no kernel. The number from `item()` stays on the "
+            "GPU. If it sets a shape or a slice, or the model returns it, the runtime reads it from one partition and "
+            "hands it to the next, which needs no ExecuTorch. Bound such an integer with `torch._check`.",
+            120,
+        ),
         textwrap.fill(listing(on_gpu), 120),
         "## Also on the GPU",
         textwrap.fill(
@@ -60,8 +65,8 @@ def page() -> str:
                 "A tensor is sparse or 8-bit floating point, or a dynamic size has no upper bound.",
                 "A tensor is complex, and the model does more with complex tensors than make, view, add and multiply "
                 "them, or has one as an input or output.",
-                "It takes `item()`, or a float made from dynamic sizes, other than as an operand of arithmetic, a "
-                "comparison, `clamp`, `where` or a fill. A size such as `int(length * 1.5)` is no obstacle.",
+                "It takes a float that is known only in a run, where that sets a shape, a variance's correction or a "
+                "matrix product's factors. A size such as `int(length * 1.5)` is no obstacle.",
                 "`index` selects by a mask, so that the shape of its result depends on data.",
                 "Dropout is on, or the model uses a result of `_embedding_bag` that serves the backward pass.",
             )

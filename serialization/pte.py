@@ -76,6 +76,7 @@ class Method:
     calls: tuple[DelegateCall, ...]
     foreign: tuple[str, ...]  # CPU operators, other delegates and control flow
     writes: tuple[tuple[int, int], ...]  # the slot of each input that it mutates, and that of the new value
+    items: Mapping[int, int]  # the slot of each number that `item()` gives, and that of its tensor
 
 
 class ProgramFile:
@@ -138,13 +139,15 @@ class ProgramFile:
         operators = [".".join(filter(None, (op.string(0), op.string(1)))) for op in plan.tables(6)]
         delegates = plan.tables(7)
         inputs, outputs = plan.scalars(3, "i"), plan.scalars(4, "i")
-        calls, foreign, written = [], [], {}
+        calls, foreign, written, items = [], [], {}, {}
         for instruction in (item for chain in plan.tables(5) for item in chain.tables(2)):
             kind, body = instruction.scalar(0, "B"), instruction.required(1)
             if kind == _KERNEL_CALL:
                 name, arguments = operators[body.scalar(0, "i")], body.scalars(1, "i")
                 if name == "aten::copy_" and arguments[0] in inputs:
                     written[arguments[0]] = arguments[1]
+                elif name == "aten::_local_scalar_dense":
+                    items[arguments[1]] = arguments[0]
                 else:
                     foreign.append(name)
             elif kind == _DELEGATE_CALL:
@@ -160,7 +163,8 @@ class ProgramFile:
         slots = tuple(map(self._slot, plan.tables(2)))
         # ExecuTorch lists the mutated inputs before the model's own results.
         writes = tuple((slot, written[slot]) for slot in outputs[: len(written)])
-        return Method(plan.string(0), slots, inputs, outputs[len(writes) :], tuple(calls), tuple(foreign), writes)
+        results = outputs[len(writes) :]
+        return Method(plan.string(0), slots, inputs, results, tuple(calls), tuple(foreign), writes, items)
 
     def _payload(self, reference: Table) -> memoryview:
         index = reference.scalar(1, "I")
@@ -199,7 +203,7 @@ class ProgramFile:
 def _check_references(method: Method) -> None:
     """Every slot that is named exists, and a method that only we run defines each before it is read."""
     defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if not slot.is_computed)}
-    results = (*(source for _, source in method.writes), *method.outputs)
+    results = (*(source for _, source in method.writes), *method.outputs, *method.items.values())
     named = (*method.inputs, *results, *(slot for call in method.calls for slot in call.arguments))
     if not all(0 <= slot < len(method.slots) for slot in named):
         raise LookupError

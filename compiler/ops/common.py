@@ -56,8 +56,8 @@ def elementwise(shape: Shape, dtype: str, function: Callable[..., Scalar], *oper
     return pointwise(shape, lambda at: function(*(read(operand, at, dtype) for operand in operands)))
 
 
-def full(shape: Shape, value: Number | Expr, dtype: str) -> Tensor:
-    return pointwise(shape, lambda _: cast(value, dtype))
+def full(shape: Shape, value: Input, dtype: str) -> Tensor:
+    return pointwise(shape, lambda _: read(value, (), dtype))
 
 
 def convert(x: Tensor, dtype: str) -> Tensor:

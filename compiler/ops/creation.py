@@ -1,7 +1,7 @@
 """Tensors that depend on no other."""
 
 from vkdelegate.compiler.ir import Tensor, pointwise
-from vkdelegate.compiler.ops.common import compute_dtype, full
+from vkdelegate.compiler.ops.common import Input, compute_dtype, full
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.scalar import Number, cast
 from vkdelegate.serialization.dtypes import FLOATS
@@ -10,13 +10,13 @@ from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Expr, bounds
 
 
-@lowers("full", "full_like", "fill.Scalar")
-def filled(out: Value, _shape: object, value: Number | Expr, *_: object) -> Tensor:
+@lowers("full", "full_like", "fill.Scalar", takes_items=True)
+def filled(out: Value, _shape: object, value: Input, *_: object) -> Tensor:
     return full(out.shape, value, out.dtype)
 
 
-@lowers("scalar_tensor")
-def scalar_tensor(out: Value, value: Number | Expr, *_: object) -> Tensor:
+@lowers("scalar_tensor", takes_items=True)
+def scalar_tensor(out: Value, value: Input, *_: object) -> Tensor:
     return full((), value, out.dtype)
 
 

@@ -18,7 +18,7 @@ def formula(*names: str, operand_dtype: Callable[..., str] | None = None) -> Cal
     """Register a function of elements. Operands arrive in the result's dtype, unless `operand_dtype` picks one."""
 
     def register(function: Formula) -> Formula:
-        @lowers(*names)
+        @lowers(*names, takes_items=True)
         def lowering(out: Value, *arguments: Input | str | None) -> Tensor:
             dtype = operand_dtype(*arguments) if operand_dtype else compute_dtype(out.dtype)
             return pointwise(

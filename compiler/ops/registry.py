@@ -11,6 +11,8 @@ Lowering = Callable[..., Tensor | Sequence[Tensor]]
 AnyLowering = TypeVar("AnyLowering", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
+# These take a tensor of rank 0, the result of `item()`, wherever their schema has a number.
+TAKES_ITEMS: set[str] = set()
 
 # Why operators whose names hold these words have no lowering. This only words the refusal.
 _REASONS = {
@@ -18,22 +20,24 @@ _REASONS = {
     "it draws random numbers": ("rand", "bernoulli", "multinomial", "uniform"),
     "it belongs to the backward pass": ("backward",),
     "the shape of its result depends on data": ("nonzero", "unique", "masked_select"),
-    "its number sets a shape, or is a result of the model": ("_local_scalar_dense",),
 }
 
 
-def reason_for_missing(op: str, otherwise: str = "there is no lowering for this operator") -> str:
+def reason_for_missing(op: str) -> str:
     found = (reason for reason, words in _REASONS.items() if any(word in op for word in words))
-    return next(found, otherwise)
+    return next(found, "there is no lowering for this operator")
 
 
-def lowers(*names: str) -> Callable[[AnyLowering], AnyLowering]:
+def lowers(*names: str, takes_items: bool = False) -> Callable[[AnyLowering], AnyLowering]:
     """Register for operators such as "relu" (the default ATen overload), "add.Tensor" or "library::op"."""
 
     def register(lowering: AnyLowering) -> AnyLowering:
         for name in names:
             namespace, _, op = name.rpartition("::")
-            LOWERINGS[f"{namespace or 'aten'}.{op if '.' in op else op + '.default'}"] = lowering
+            overload = f"{namespace or 'aten'}.{op if '.' in op else op + '.default'}"
+            LOWERINGS[overload] = lowering
+            if takes_items:
+                TAKES_ITEMS.add(overload)
         return lowering
 
     return register

@@ -126,7 +126,8 @@ def scatter_rows(
     return pointwise(base.shape, element)
 
 
-@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+@lowers("scatter.src", "scatter.reduce", "scatter_reduce.two")
+@lowers("scatter.value", "scatter.value_reduce", takes_items=True)
 def scatter(
     out: Value,
     x: Tensor,

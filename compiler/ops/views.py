@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from vkdelegate.compiler.ir import Tensor, pointwise, unflatten
 from vkdelegate.compiler.ops import common
-from vkdelegate.compiler.ops.common import At, padded, replaced
+from vkdelegate.compiler.ops.common import At, Input, padded, read, replaced
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Number, Scalar, cast, select, within
+from vkdelegate.compiler.scalar import Scalar, cast, select, within
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, lower, maximum, minimum, total, upper
@@ -22,7 +22,7 @@ def views(*names: str) -> tuple[str, ...]:
 
 
 @lowers(*views("view", "alias", "detach", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"))
-@lowers("clone", "dim_order_ops::_clone_dim_order", "lift_fresh_copy")
+@lowers("clone", "dim_order_ops::_clone_dim_order", "lift_fresh_copy", "_local_scalar_dense")
 def reshape(out: Value, x: Tensor, *_: object) -> Tensor:
     return common.reshape(x, out.shape)
 
@@ -148,9 +148,9 @@ def _unpadded(at: At, padding: Sequence[Dim]) -> At:
     return tuple(i - amount for i, amount in zip(at, before))
 
 
-@lowers("constant_pad_nd")
-def constant_pad(out: Value, x: Tensor, padding: Sequence[Dim], value: Number) -> Tensor:
-    return pointwise(out.shape, lambda at: padded(x, _unpadded(at, padding), value))
+@lowers("constant_pad_nd", takes_items=True)
+def constant_pad(out: Value, x: Tensor, padding: Sequence[Dim], value: Input) -> Tensor:
+    return pointwise(out.shape, lambda at: padded(x, _unpadded(at, padding), read(value, (), x.dtype)))
 
 
 @lowers("replication_pad1d", "replication_pad2d", "replication_pad3d")

@@ -200,6 +200,65 @@ def test_numbers_from_tensors_and_sizes_are_computed_on_the_device():
             assert_matches(program.run(*map(to_numpy, arguments)), model(*arguments))
 
 
+def bounded(position):
+    number = position.item()
+    torch._check(number >= 1)
+    torch._check(number <= 3)
+    return number
+
+
+def overwritten_after_item(x, scale, _position):
+    copy = scale.clone()
+    number = copy.item()
+    return copy.add_(1), x * number
+
+
+ITEM_USES = {
+    "returned": lambda x, scale, position: (x.sum().item(), x.argmax().item(), (scale > 0.5).item()),
+    "computed": lambda x, scale, position: (scale.item() * 2 + 1, position.item() * 2**40, position.item() > 2),
+    "argument": lambda x, scale, position: (
+        torch.add(x, x, alpha=scale.item()),
+        nn.functional.elu(x, scale.item()),
+        torch.constant_pad_nd(x, (1, 1), -scale.item()),
+        x * (scale > 0.5).item(),
+    ),
+    "index": lambda x, scale, position: (x[position.item()], x[:, -position.item()]),
+    "slice": lambda x, scale, position: (x.narrow(0, bounded(position), 2), x[: bounded(position + 0)].sum(0)),
+    "overwritten": overwritten_after_item,
+}
+
+
+@pytest.mark.parametrize("use", ITEM_USES)
+def test_item_needs_no_cpu_operator(use, caplog):
+    runs = [(torch.randn(5, 6), torch.tensor(scale), torch.tensor(at)) for scale, at in ((0.3, 2), (0.7, 3))]
+    data = exported_bytes(ITEM_USES[use], *runs[0])
+    assert not ProgramFile(data).methods["forward"].foreign and "CPU" not in caplog.text
+    with load(data) as program:
+        for arguments in runs:
+            assert_matches(program.run(*map(to_numpy, arguments)), ITEM_USES[use](*arguments))
+
+
+def test_item_of_a_counter_places_a_write_to_state():
+    class Log(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("position", torch.tensor(1))
+            self.register_buffer("rows", torch.zeros(4, 3))
+
+        def forward(self, x):
+            self.rows.narrow(0, bounded(self.position), 1).copy_(x)
+            self.position.add_(1)
+            return self.rows.cumsum(0)
+
+    data, eager = exported_bytes(Log(), torch.randn(1, 3)), Log()
+    assert not ProgramFile(data).methods["forward"].foreign
+    with load(data) as program:
+        for x in torch.randn(3, 1, 3):
+            assert_matches(program.run(x.numpy()), eager(x))
+        with pytest.raises(InputError, match="4"):
+            program.run(x.numpy())
+
+
 def test_channels_last_input():
     check_export(nn.Conv2d(8, 8, 3), torch.randn(2, 8, 6, 5).contiguous(memory_format=torch.channels_last))
 
