@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.loans import claim
 from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.plan import Parameter
@@ -56,9 +57,9 @@ def _converted(array: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
 
 
 def deliver(results: Sequence[NDArray[Any]], out: Sequence[NDArray[Any]] | None) -> list[NDArray[Any]]:
-    """Copies that the caller owns: new ones, or in `out`."""
+    """Arrays that the caller owns: new ones, or those in `out`."""
     if out is None:
-        return [np.array(result) for result in results]
+        return list(map(claim, results))
     if isinstance(out, np.ndarray) or len(out) != len(results):
         raise InputError(f"out must be a list of {len(results)} array(s), such as the result of an earlier run")
     for number, (target, result) in enumerate(zip(out, results)):

@@ -1,6 +1,6 @@
 """One plan on one device: recorded once, and replayed for each run."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from vkdelegate.runtime.arguments import as_array, solve_sizes
 from vkdelegate.runtime.launches import Launches
+from vkdelegate.runtime.loans import Lender
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
@@ -63,15 +64,17 @@ class Executable:
             self._regions.update(zip(staged, allocate(self.scope, self._bytes(staged), Placement.DEVICE)))
         memory: dict[int, Region | Image] = {**self._regions, **self._create_images()}
         self.launches = Launches(self.scope, plan.dispatches, self._pipelines, memory, self._max_groups)
-        self._recording = self._record_run(staged)
+        self._recording = self._record_run(self.scope, {number: self._host[number] for number in staged})
+        self._lender = Lender(self.scope, dict(zip(staged, self._bytes(staged))))
         self._sizings: dict[tuple[Any, ...], _Sizing] = {}
         self._current: _Sizing | None = None
 
     def run(self, given: Sequence[Any]) -> list[Array]:
-        """The outputs are the device's own memory, and last only until the next run."""
+        """The outputs may be the device's own memory, which lasts only until the next run. `claim` keeps one."""
         outputs = self.write_inputs(given)
-        self._run_checked(self._recording, self.plan.dispatches, self._timeout)
-        return outputs
+        landing = self._lender.free_landing(self._record_run)
+        self._run_checked(landing.recording if landing else self._recording, self.plan.dispatches, self._timeout)
+        return landing.lend([port.buffer for port in self.plan.outputs], outputs) if landing else outputs
 
     def _run_checked(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
         for fault in self._faults:
@@ -140,13 +143,13 @@ class Executable:
             recording.finish()
             self._run_checked(recording, plan.setup or plan.dispatches, DEFAULT_TIMEOUT)
 
-    def _record_run(self, staged: Sequence[int]) -> Recording:
-        recording = Recording(self.scope)
+    def _record_run(self, scope: Scope, staged: Mapping[int, Region]) -> Recording:
+        recording = Recording(scope)
         self.launches.record_all(recording)
         if staged:
             recording.transfer_barrier()
-        for number in staged:
-            recording.copy(self._regions[number], self._host[number])
+        for number, destination in staged.items():
+            recording.copy(self._regions[number], destination)
         recording.finish()
         return recording
 

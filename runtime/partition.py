@@ -22,7 +22,7 @@ class Partition:
         return self._special.get(tuple(map(np.shape, given)), self._general) if self._special else self._general
 
     def run(self, given: Sequence[Any]) -> list[Array]:
-        """The outputs are the device's own memory, and last only until the next run."""
+        """The outputs may be the device's own memory, which lasts only until the next run."""
         executable = self.executable(given)
         if self.observer:
             self.observer(executable, given)

@@ -1,5 +1,6 @@
 """Physical devices: what each can do, and which to use."""
 
+import mmap
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from vkdelegate.serialization.target import Target
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the order of VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_HOST_MEMORY = "VK_EXT_external_memory_host"
 _NVIDIA = 0x10DE
 # Arm, Qualcomm, Broadcom and Imagination, whose shared memory is no faster than the rest.
 _REGISTER_TILE_THREADS = {0x13B5: 16, 0x5143: 64, 0x14E4: 64, 0x1010: 64}
@@ -80,7 +82,7 @@ class Adapter:
     def creation_request(self) -> tuple[list[str], Any]:
         """The extensions and the chain of feature structs that turn on everything in `target`."""
         vk = api()
-        extensions = [name for name in ("VK_KHR_portability_subset", _FLOAT_CONTROLS) if name in self._extensions]
+        extensions = sorted(self._extensions & {"VK_KHR_portability_subset", _FLOAT_CONTROLS, _HOST_MEMORY})
         chain = vk.ffi.NULL
         for extension, kind, fields in map(_SWITCHES.__getitem__, self._switches):
             extensions += [extension] if extension else []
@@ -88,6 +90,14 @@ class Adapter:
             fields = fields + ["shaderInt8"] * getattr(self._query("Features", kind), "shaderInt8", 0)
             chain = vk.struct(f"PhysicalDevice{kind}", pNext=chain, **dict.fromkeys(fields, 1))
         return extensions, vk.struct("PhysicalDeviceFeatures2", pNext=chain, features=self._core_features)
+
+    @cached_property
+    def can_import_host_memory(self) -> bool:
+        """In whole pages."""
+        if _HOST_MEMORY not in self._extensions:
+            return False
+        alignment = self._query("Properties", "ExternalMemoryHostPropertiesEXT").minImportedHostPointerAlignment
+        return bool(alignment <= mmap.PAGESIZE)
 
     @property
     def can_require_full_subgroups(self) -> bool:

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter, pick_adapter
@@ -93,7 +94,7 @@ class Scope:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owned: list[tuple[Callable[..., None], Any]] = []
+        self._releases: list[Callable[[], object]] = []
 
     def __enter__(self) -> "Scope":
         return self
@@ -105,9 +106,11 @@ class Scope:
         self.device.when_idle(self._destroy)
 
     def _destroy(self) -> None:
-        while self._owned:
-            destroy, handle = self._owned.pop()
-            destroy(self.device.handle, handle, self.device.vk.ffi.NULL)
+        while self._releases:
+            self._releases.pop()()
+
+    def on_close(self, release: Callable[[], object]) -> None:
+        self._releases.append(release)
 
     def create(self, kind: str, **fields: Any) -> Any:
         """Call `vkCreate<kind>` with a `Vk<kind>CreateInfo` of `fields`."""
@@ -118,9 +121,8 @@ class Scope:
         return self.adopt(kind, created[0])
 
     def adopt(self, kind: str, handle: Any) -> Any:
-        self._owned.append(
-            (getattr(self.device.vk, "vkFreeMemory" if kind == "Memory" else f"vkDestroy{kind}"), handle)
-        )
+        destroy = getattr(self.device.vk, "vkFreeMemory" if kind == "Memory" else f"vkDestroy{kind}")
+        self.on_close(partial(destroy, self.device.handle, handle, self.device.vk.ffi.NULL))
         return handle
 
 

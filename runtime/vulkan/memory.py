@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.runtime.vulkan.device import Device, Scope
+from vkdelegate.runtime.vulkan.instance import instance
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT
 
 _DEVICE_LOCAL, _HOST_VISIBLE, _HOST_COHERENT, _HOST_CACHED = 1, 2, 4, 8
@@ -74,15 +75,34 @@ def _allocate_block(scope: Scope, size: int, placement: Placement) -> Region:
     return Region(buffer, 0, size, host, bool(flags & _DEVICE_LOCAL) or is_unified(device))
 
 
-def allocate_memory(scope: Scope, needs: Any, placement: Placement) -> tuple[Any, int]:
+def import_host_memory(scope: Scope, pages: NDArray[np.uint8]) -> Region:
+    """A region for the device to copy into, whose bytes are `pages`. They outlive the scope."""
+    device, vk = scope.device, scope.device.vk
+    kind, address = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT, vk.ffi.from_buffer(pages)
+    scope.on_close(lambda: pages)  # holds them until the driver has let go
+    external = vk.struct("ExternalMemoryBufferCreateInfo", handleTypes=kind)
+    buffer = scope.create("Buffer", pNext=external, size=pages.size, usage=vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT)
+    needs, offered = vk.struct("MemoryRequirements"), vk.struct("MemoryHostPointerPropertiesEXT")
+    vk.vkGetBufferMemoryRequirements(device.handle, buffer, needs)
+    query = vk.extension_function(instance().handle, "vkGetMemoryHostPointerPropertiesEXT")
+    device.check(query(device.handle, kind, address, offered), "import memory")
+    needs.memoryTypeBits &= offered.memoryTypeBits if needs.size <= pages.size else 0
+    needs.size = pages.size
+    source = vk.struct("ImportMemoryHostPointerInfoEXT", handleType=kind, pHostPointer=address)
+    memory, _ = allocate_memory(scope, needs, Placement.HOST, pNext=source)
+    device.check(vk.vkBindBufferMemory(device.handle, buffer, memory, 0), "bind memory")
+    return Region(buffer, 0, pages.size, pages, is_on_device=False)
+
+
+def allocate_memory(scope: Scope, needs: Any, placement: Placement, **fields: Any) -> tuple[Any, int]:
     """Memory that meets a VkMemoryRequirements, and its flags."""
     device, vk = scope.device, scope.device.vk
     flags_of = [device.memory.memoryTypes[number].propertyFlags for number in range(device.memory.memoryTypeCount)]
     allowed = [number for number in range(len(flags_of)) if needs.memoryTypeBits >> number & 1]
-    memory = vk.ffi.new("VkDeviceMemory *")
+    memory, result = vk.ffi.new("VkDeviceMemory *"), vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
     # A full heap, such as a small window of host-visible device memory, falls through to the next best.
     for number in dict.fromkeys(n for wanted in placement.value for n in allowed if flags_of[n] & wanted == wanted):
-        info = vk.struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=number)
+        info = vk.struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=number, **fields)
         fits = needs.size <= device.memory.memoryHeaps[device.memory.memoryTypes[number].heapIndex].size
         result = (
             vk.vkAllocateMemory(device.handle, info, vk.ffi.NULL, memory) if fits else vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
