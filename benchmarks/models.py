@@ -11,7 +11,7 @@ BATCHED = ("resnet50@32", "bert_base@32")
 OTHERS = ("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "distilbert@4", "vit_s16@2")
 
 _IMAGE = (3, 224, 224)
-_TRANSFORMERS = ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc", "layers")
+_TRANSFORMERS = ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc", "layers", "hf_")
 
 
 class FirstOutput(torch.nn.Module):
@@ -46,6 +46,12 @@ def _transformer(name: str, attention: str) -> tuple[torch.nn.Module, Callable[[
         return hf.WhisperModel(hf.WhisperConfig(**options)).encoder, lambda batch: torch.randn(batch, 80, 3000)
     if name == "distilbert":
         return hf.DistilBertModel(hf.DistilBertConfig(**options)), ids
+    if name.startswith("hf_"):  # any model type of transformers, in its default configuration
+        model = hf.AutoModel.from_config(hf.AutoConfig.for_model(name.removeprefix("hf_"), use_cache=False))
+        model = model.get_encoder() if model.config.is_encoder_decoder else model
+        shapes = {"pixel_values": _IMAGE, "input_values": (48000,)}
+        shape = shapes.get(model.main_input_name)
+        return model, (lambda batch: torch.randn(batch, *shape)) if shape else ids
     if name.startswith("layers"):
         options |= {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": int(name.removeprefix("layers"))}
         return hf.BertModel(hf.BertConfig(**options), add_pooling_layer=False), ids

@@ -12,6 +12,7 @@ from vkdelegate.runtime.arguments import as_array, solve_sizes
 from vkdelegate.runtime.launches import Launches
 from vkdelegate.runtime.loans import Lender
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
+from vkdelegate.runtime.transfers import copy_on_host
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images
@@ -171,7 +172,7 @@ class Executable:
                 region.host[:] = sizing.symbols
             self._current = sizing
         for target, array in zip(sizing.inputs, arrays):
-            target[...] = array
+            copy_on_host(target, array)
         return sizing.outputs
 
     def _size(self, arrays: Sequence[Array]) -> _Sizing:

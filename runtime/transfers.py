@@ -1,5 +1,9 @@
 """Moves bytes between the host and memory that it may not be able to reach."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +13,25 @@ from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
 
 _STAGING_BYTES = 16 << 20
+# One core fills a fraction of the bus. Below this share, waking a thread costs more than it saves.
+_BYTES_PER_THREAD = 2 << 20
+_THREADS = min(os.cpu_count() or 1, 4)
+_helpers = ThreadPoolExecutor(_THREADS)
+
+
+def copy_on_host(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """`target` is contiguous, and has the shape of `source`."""
+    count = min(target.nbytes // _BYTES_PER_THREAD, _THREADS)
+    if count < 2 or not source.flags.c_contiguous:
+        target[...] = source
+        return
+    own, *others = zip(*(np.array_split(array.reshape(-1), count) for array in (target, source)))
+    copies = [_helpers.submit(np.copyto, *pair) for pair in others]
+    try:
+        np.copyto(*own)
+    finally:
+        for copy in copies:  # even after Ctrl-C, since the caller may free `target`
+            copy.result()
 
 
 class Transfers:

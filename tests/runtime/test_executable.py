@@ -42,6 +42,12 @@ def test_staged_transfers_and_split_submissions(discrete_memory, monkeypatch):
     Traced(model(), torch.randn(50, 40)).check((torch.randn(50, 40),))
 
 
+def test_large_inputs_are_written_by_several_threads(monkeypatch):
+    monkeypatch.setattr(transfers, "_BYTES_PER_THREAD", 1000)
+    monkeypatch.setattr(transfers, "_THREADS", 3)
+    Traced(model(), torch.randn(50, 40)).check((torch.randn(40, 50).T,), (torch.randn(50, 40),))
+
+
 @pytest.fixture(scope="module")
 def twice_and_same():
     def function(x):

@@ -14,6 +14,7 @@ from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
 from vkdelegate.tools.probes.rig import THREADS, Measurement, Rig, timed
 
 _IMAGE_SIDE = 256
+_SMALL_BYTES = 1 << 20  # like an activation at batch 1: it reaches every compute unit, and stays in the cache
 
 
 def _counting(size: int) -> Array:
@@ -26,12 +27,13 @@ def _stream(rig: Rig, name: str, size: int, words: int, adds: bool, barriers: bo
     groups, kind = rig.rows(a.size // words // THREADS), "uint" if words == 1 else f"uvec{words}"
     run = rig.run("stream", buffers, groups, barriers, type=kind, adds=adds)
     is_right = np.array_equal(run.outputs["result"], a + a if adds else a)
-    return timed(name, run.seconds, is_right, moved=size * len(buffers) * (size > 4 * THREADS))
+    return timed(name, run.seconds, is_right, moved=size * len(buffers) * (size > _SMALL_BYTES))
 
 
 def overhead(rig: Rig) -> Iterator[Measurement]:
-    yield _stream(rig, "a small dispatch after a barrier", 4 * THREADS, 1, adds=True)
-    yield _stream(rig, "a small dispatch with no barrier", 4 * THREADS, 1, adds=True, barriers=False)
+    for name, size in (("a small dispatch", _SMALL_BYTES), ("a single workgroup", 16 * THREADS)):
+        yield _stream(rig, f"{name} after a barrier", size, 4, adds=True)
+        yield _stream(rig, f"{name} with no barrier", size, 4, adds=True, barriers=False)
     with Scope(rig.device) as scope:
         yield timed("submit and wait", time_submissions(scope, rig.seconds), True)
 
