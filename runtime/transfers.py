@@ -14,7 +14,7 @@ from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
 
 _STAGING_BYTES = 16 << 20
 # One core fills a fraction of the bus. Below this share, waking a thread costs more than it saves.
-_BYTES_PER_THREAD = 2 << 20
+_BYTES_PER_THREAD = 1 << 20
 _THREADS = min(os.cpu_count() or 1, 4)
 _helpers = ThreadPoolExecutor(_THREADS)
 
