@@ -51,13 +51,17 @@ def measure_ncnn(stem: Path, example: torch.Tensor, precision: str, reference: n
         return measure(run, reference, seconds)
 
 
+def precisions_of(case: str, options: argparse.Namespace) -> list[str]:
+    return ["fp16"] if options.others and case in models.OTHERS else options.precisions
+
+
 def run_case(case: str, folder: Path, options: argparse.Namespace) -> dict[str, dict]:
     model, example = models.build(case)
     has_cuda = torch.cuda.is_available()
     with torch.no_grad():
         reference = model(example).numpy()
     row = {}
-    for precision in options.precisions:
+    for precision in precisions_of(case, options):
         with runners.ours(folder / f"{case}.{precision}.pte", example) as run:
             row[f"vkdelegate {precision}"] = measure(run, reference, options.seconds)
         if case in options.imported:
@@ -81,7 +85,7 @@ def run_case(case: str, folder: Path, options: argparse.Namespace) -> dict[str, 
                     row[f"ncnn {precision}"] = {"ms": math.nan, "error": math.inf}
 
     limits = {"fp32": 1e-4}
-    if "fp16" in options.precisions:
+    if "vkdelegate fp16" in row:
         limits["fp16"] = 2 * (row["CUDA graph fp16"]["error"] if has_cuda else half_error(model, example, reference))
     for name, cell in row.items():
         # A peer is held to a looser standard, so that a doubt never counts in our favour.
@@ -122,7 +126,7 @@ def show(rows: dict[str, dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=[*models.BATCH_ONE, *models.BATCHED], help="such as resnet50@32")
-    parser.add_argument("--others", action="store_true", help="add models that no heuristic was fitted to")
+    parser.add_argument("--others", action="store_true", help="add models that no heuristic was fitted to, in fp16")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (slow)")
     parser.add_argument("--no-matrix-units", action="store_true", help="add fp16 without cooperative matrices")
@@ -141,7 +145,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(exist_ok=True)
-        jobs = [(case, precision) for case in cases for precision in options.precisions]
+        jobs = [(case, precision) for case in cases for precision in precisions_of(case, options)]
         jobs += [(case, f"imported.{precision}") for case in options.imported for precision in options.precisions]
         jobs = [(case, kind) for case, kind in jobs if not (folder / f"{case}.{kind}.pte").exists()]
         if options.compile and torch.cuda.is_available():
