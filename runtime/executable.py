@@ -17,13 +17,14 @@ from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images
 from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
-from vkdelegate.runtime.vulkan.pipelines import create_pipelines
+from vkdelegate.runtime.vulkan.pipelines import building_pipelines
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError, UnsupportedError
 from vkdelegate.serialization.plan import Dispatch, Plan, Port, Role
 from vkdelegate.serialization.symbolic import evaluate
 from vkdelegate.serialization.target import Target
+from vkdelegate.shaders.toolchain import Progress
 
 Array = NDArray[Any]
 
@@ -49,11 +50,9 @@ class Executable:
         # One pipeline beyond a limit can break every later one.
         if missing := target.lacks(plan.needs):
             raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")
-        labels = {dispatch.shader: dispatch.label for dispatch in (*plan.setup, *plan.dispatches)}
-        self._pipelines = create_pipelines(self.scope, plan.shaders, labels, options.progress)
         self._regions: dict[int, Region] = {}
         self._faults = [region.host.view(np.uint32) for region in self._place(Placement.HOST, Role.FAULT)]
-        self._load_weights(weights)
+        self._load(weights, options.progress)
 
         self._place(Placement.DEVICE, Role.ARENA)
         self._sizes = self._place(Placement.HOST_WRITES, Role.SIZES)
@@ -132,11 +131,16 @@ class Executable:
         is_static = all(isinstance(size, int) for size in port.shape)
         return is_static and not region.is_on_device and region.size > _LARGEST_DIRECT_OUTPUT
 
-    def _load_weights(self, weights: Weights) -> None:
+    def _load(self, weights: Weights, progress: Progress | None) -> None:
+        """Build the pipelines while the weights travel, and then pack those."""
         plan, numbers = self.plan, self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
         lasting = {plan.buffers[binding.buffer] for dispatch in plan.dispatches for binding in dispatch.bindings}
+        labels = {dispatch.shader: dispatch.label for dispatch in (*plan.setup, *plan.dispatches)}
         with Scope(self.scope.device) as temporary:
-            with self._blaming(set(numbers)):
+            with (
+                building_pipelines(self.scope, plan.shaders, labels, progress) as self._pipelines,
+                self._blaming(set(numbers)),
+            ):
                 placed = weights.place([plan.buffers[number] for number in numbers], lasting, temporary)
             self._regions.update({number: placed[plan.buffers[number]] for number in numbers})
             recording = Recording(temporary)

@@ -58,7 +58,7 @@ class Transfers:
         done = 0
         while done < data.size:
             piece = self._take(data.size - done)
-            piece.host[:] = data[done : done + piece.size]
+            copy_on_host(piece.host, data[done : done + piece.size])
             self._copies.append((piece, target.part(done, piece.size)))
             done += piece.size
 

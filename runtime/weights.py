@@ -1,9 +1,9 @@
 """Brings weights from the file to the device, and shares them between the plans of a program."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from vkdelegate.serialization.errors import damaged
 from vkdelegate.serialization.files import drop_pages
 from vkdelegate.serialization.plan import Buffer, Role
 
-_HASHING_THREADS = 4
+_HASHING_THREADS = 8
+_UNCHECKED_BYTES = 96 << 20  # bounds how much of the file is in memory at once
 _DIGEST_LENGTH = 64
 
 
@@ -42,23 +43,32 @@ class Weights:
         self.scope.device.settle()
         self._upload([(buffer, region) for buffer, region in self._regions.items() if buffer.role == Role.STATE])
 
-    @staticmethod
-    def _verified(buffer: Buffer, data: memoryview) -> memoryview:
-        if not buffer.size - 16 <= len(data) <= buffer.size:
-            raise damaged(f"weight {buffer.key} has the wrong size")
-        if len(buffer.key) == _DIGEST_LENGTH and hashlib.sha256(data).hexdigest() != buffer.key:
-            raise damaged(f"the checksum of weight {buffer.key} is wrong")
-        return data
-
     def _upload(self, targets: Sequence[tuple[Buffer, Region]]) -> None:
+        """Each weight is checked while it is sent. The largest goes first, since its check takes longest."""
+        unchecked: deque[tuple[Future[None], memoryview]] = deque()
+
+        def finish_oldest() -> None:
+            check, data = unchecked.popleft()
+            check.result()
+            drop_pages(data)
+
         with Scope(self.scope.device) as scope, ThreadPoolExecutor(_HASHING_THREADS) as pool:
             transfers = Transfers(scope, sum(region.size for _, region in targets))
-            # Only a few weights are checked ahead, so that little of the file is in memory at once.
-            waiting = (pool.submit(self._verified, buffer, self._read(buffer.key)) for buffer, _ in targets)
-            checks = list(islice(waiting, _HASHING_THREADS))
-            for _, region in targets:
-                data = checks.pop(0).result()
-                checks += islice(waiting, 1)
+            for buffer, region in sorted(targets, key=lambda target: -target[0].size):
+                while unchecked and (
+                    unchecked[0][0].done() or sum(len(data) for _, data in unchecked) + buffer.size > _UNCHECKED_BYTES
+                ):
+                    finish_oldest()
+                data = self._read(buffer.key)
+                if not buffer.size - 16 <= len(data) <= buffer.size:
+                    raise damaged(f"weight {buffer.key} has the wrong size")
+                unchecked.append((pool.submit(_verify, buffer.key, data), data))
                 transfers.write(np.frombuffer(data, np.uint8), region)
-                drop_pages(data)
             transfers.flush()
+            while unchecked:
+                finish_oldest()
+
+
+def _verify(key: str, data: memoryview) -> None:
+    if len(key) == _DIGEST_LENGTH and hashlib.sha256(data).hexdigest() != key:
+        raise damaged(f"the checksum of weight {key} is wrong")

@@ -1,8 +1,9 @@
 """Compute pipelines, built in parallel through the driver's cache."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,10 +83,11 @@ def create_pipeline(
     return Pipeline(scope.adopt("Pipeline", created[0]), layout)
 
 
-def create_pipelines(
+@contextmanager
+def building_pipelines(
     scope: Scope, shaders: Sequence[Shader], labels: Mapping[int, str], progress: Progress | None
-) -> list[Pipeline]:
-    """For the shaders of a plan. `labels` name them, by their numbers, in errors."""
+) -> Iterator[list[Pipeline]]:
+    """The list fills when the block ends. `labels` name the shaders, by their numbers, in errors."""
     device, vk = scope.device, scope.device.vk
     layouts = {kinds: create_layout(scope, kinds, _SLICE_BYTES) for kinds in {shader.bindings for shader in shaders}}
     key = digest(bytes(device.adapter.properties.pipelineCacheUUID), device.adapter.name, *(s.spirv for s in shaders))
@@ -99,10 +101,12 @@ def create_pipelines(
         def build(number: int, shader: Shader) -> Pipeline:
             return create_pipeline(scope, shader, layouts[shader.bindings], labels.get(number, shader.name), cache, {})
 
-        pipelines = []
+        pipelines: list[Pipeline] = []
         pool = ThreadPoolExecutor(1 if stored else os.cpu_count())
         try:
-            for pipeline in pool.map(build, range(len(shaders)), shaders):
+            built = pool.map(build, range(len(shaders)), shaders)
+            yield pipelines
+            for pipeline in built:
                 pipelines.append(pipeline)
                 if progress and not stored:
                     progress("Building pipelines", len(pipelines), len(shaders))
@@ -110,7 +114,6 @@ def create_pipelines(
             pool.shutdown(cancel_futures=True)
         if not stored:
             write_cache("pipelines", key, _cache_contents(scope, cache))
-    return pipelines
 
 
 def _cache_contents(scope: Scope, cache: Any) -> bytes:

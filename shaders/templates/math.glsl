@@ -46,7 +46,8 @@ float code_to_float(uint word, int part, int bits) {
 }
 
 float round_to_half(float x) {
-  precise float rounded = unpackHalf2x16(pack_halves(x, 0.0)).x;
+  // NVIDIA drops a conversion to half and back, unless a zero that it cannot see comes between them.
+  precise float rounded = unpackHalf2x16(pack_halves(x, 0.0) ^ uint(first_group >> 31)).x;
   return rounded;
 }
 

@@ -14,7 +14,7 @@ from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
 from vkdelegate.tools.probes.rig import THREADS, Measurement, Rig, timed
 
 _IMAGE_SIDE = 256
-_SMALL_BYTES = 1 << 20  # like an activation at batch 1: it reaches every compute unit, and stays in the cache
+_SMALL_BYTES = 1 << 19  # like an activation at batch 1: it reaches every compute unit, and stays in the cache
 
 
 def _counting(size: int) -> Array:
