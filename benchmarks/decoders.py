@@ -87,7 +87,9 @@ def graphed(forward: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tenso
 def time_pytorch(shape: str, folder: Path, options: argparse.Namespace) -> dict[str, dict]:
     """With transformers' own static cache."""
     saved, (model, tokens) = np.load(folder / f"{shape}.npz"), build(shape)
-    model, cache = model.half().cuda(), transformers.StaticCache(model.config, CONTEXT)
+    for parameter in model.parameters():  # `half()` would round the rotary frequencies too
+        parameter.data = parameter.data.half()
+    model, cache = model.cuda(), transformers.StaticCache(model.config, CONTEXT)
     model(tokens[:, :POSITION].cuda(), past_key_values=cache)
     position = torch.tensor([[POSITION]], device="cuda")
     lengths = [
