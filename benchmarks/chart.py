@@ -23,16 +23,17 @@ def main() -> None:
     rows = {case: row for case, row in json.loads(Path(results).read_text()).items() if case in BATCH_ONE}
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for number, (column, (label, colour)) in enumerate(COLUMNS.items()):
-        bars = {place: row[column]["ms"] for place, row in enumerate(rows.values()) if column in row}
-        drawn = axes.bar(
-            [place + 0.28 * (number - 1) for place in bars], bars.values(), 0.27, label=label, color=colour
-        )
+    columns = [column for column in COLUMNS if all(column in row for row in rows.values())]
+    width = 0.84 / len(columns)
+    for number, column in enumerate(columns):
+        (label, colour), shift = COLUMNS[column], width * (number - (len(columns) - 1) / 2)
+        times = [row[column]["ms"] for row in rows.values()]
+        drawn = axes.bar([place + shift for place in range(len(rows))], times, width - 0.01, label=label, color=colour)
         axes.bar_label(drawn, fmt="%.2f", fontsize=7)
     axes.set_xticks(range(len(rows)), rows)
     axes.set(ylabel="ms, host to host", title=f"Batch 1 in fp16 on an {device}; lower is better", ymargin=0.2)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=len(COLUMNS), loc="upper left")
+    axes.legend(frameon=False, ncols=len(columns), loc="upper left")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})
 

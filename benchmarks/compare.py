@@ -125,7 +125,9 @@ def show(rows: dict[str, dict]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[*models.BATCH_ONE, *models.BATCHED], help="such as resnet50@32")
+    parser.add_argument(
+        "cases", nargs="*", default=[*models.BATCH_ONE, *models.BATCHED], help="such as resnet50@32 or hf_gpt2"
+    )
     parser.add_argument("--others", action="store_true", help="add models that no heuristic was fitted to, in fp16")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (slow)")

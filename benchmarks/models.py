@@ -8,10 +8,7 @@ import torch
 BATCH_ONE = ("mobilenet_v2", "resnet50", "vit_b16", "minilm", "bert_base", "whisper_tiny_enc")
 BATCHED = ("resnet50@32", "bert_base@32")
 # Models that no heuristic was fitted to.
-OTHERS = (
-    *("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "vgg16", "swin_t"),
-    *("distilbert@4", "vit_s16@2", "hf_gpt2", "hf_dinov2", "hf_wav2vec2"),
-)
+OTHERS = ("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "distilbert@4", "vit_s16@2")
 
 _IMAGE = (3, 224, 224)
 _TRANSFORMERS = ("vit_b16", "vit_s16", "minilm", "bert_base", "distilbert", "whisper_tiny_enc", "layers", "hf_")
