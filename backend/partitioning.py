@@ -41,6 +41,7 @@ _log = logging.getLogger("vkdelegate")
 # Decomposed, these would be slower, would overflow in half, or would compute with floats made from dynamic sizes.
 KEPT_WHOLE = (
     torch.ops.aten.linear.default,
+    torch.ops.aten.bilinear.default,  # its decomposition is an operator that ExecuTorch has no kernel for
     torch.ops.aten.scaled_dot_product_attention.default,
     torch.ops.aten.rms_norm.default,
     *(getattr(torch.ops.aten, f"upsample_{kind}").vec for kind in ("linear1d", "bicubic2d", "trilinear3d")),

@@ -56,6 +56,18 @@ def linear(out: Value, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return result if bias is None else elementwise(out.shape, result.dtype, lambda a, b: a + b, result, bias)
 
 
+@lowers("bilinear")
+def bilinear(out: Value, left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, height, width = weight.shape
+    partial = _times_transposed(right, reshape(weight, (outputs * height, width)))
+
+    def term(at: At, step: At) -> Scalar:
+        return partial[(*at[:-1], at[-1] * height + step[0])] * cast(left[(*at[:-1], *step)], partial.dtype)
+
+    result = reduce_field("add", out.shape, (height,), term)
+    return result if bias is None else elementwise(out.shape, result.dtype, lambda a, b: a + b, result, bias)
+
+
 @lowers("mm")
 def mm(out: Value, a: Tensor, b: Tensor) -> Tensor:
     return _times_transposed(a, move_axis(b, 0, 1))

@@ -264,6 +264,10 @@ ROWS = {
         ],
         lambda: (randn(9, 4), randint(9, (7,)), torch.tensor([0, 2, 5])),
     ),
+    "bilinear": (
+        lambda x, y, w, b: (F.bilinear(x, y, w, b), F.bilinear(x[0, 0], y[0, 0], w), F.bilinear(x[0], y[0], w[:1])),
+        lambda: (randn(2, 3, 5), randn(2, 3, 7), randn(6, 5, 7), randn(6)),
+    ),
     "rank 0 and rank 9": (
         lambda s, x: (s * 2, s.softmax(0), (x + s).transpose(0, 8).sum(3)),
         lambda: (torch.tensor(3.0), randn(2, 1, 2, 3, 1, 2, 1, 2, 3)),
