@@ -56,6 +56,10 @@ def elementwise(shape: Shape, dtype: str, function: Callable[..., Scalar], *oper
     return pointwise(shape, lambda at: function(*(read(operand, at, dtype) for operand in operands)))
 
 
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else elementwise(x.shape, x.dtype, lambda a, b: a + b, x, bias)
+
+
 def full(shape: Shape, value: Input, dtype: str) -> Tensor:
     return pointwise(shape, lambda _: read(value, (), dtype))
 

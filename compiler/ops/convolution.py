@@ -8,9 +8,9 @@ from vkdelegate.compiler.ir import ROW_ALIGNMENT, Depthwise, Tensor, field, poin
 from vkdelegate.compiler.kernels.depthwise import MAX_TAPS_X
 from vkdelegate.compiler.ops.common import (
     At,
+    add_bias,
     aligned_rows,
     compute_dtype,
-    elementwise,
     move_axis,
     padded,
     per_axis,
@@ -76,9 +76,7 @@ def convolution(
     else:
         result = _integer_gemm(x, weight, window, out.shape) or multiply(*_operands(x, weight, window, out.shape, 0))
         result = reshape(permute(result, (1, 0, 2)), (out.shape[0], *out.shape[2:], out.shape[1]))
-    if bias is not None:
-        result = elementwise(result.shape, result.dtype, lambda a, b: a + b, result, bias)
-    return move_axis(result, -1, 1)
+    return move_axis(add_bias(result, bias), -1, 1)
 
 
 def _integer_gemm(x: Tensor, weight: Tensor, window: _Window, shape: Shape) -> Tensor | None:

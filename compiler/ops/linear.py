@@ -4,6 +4,7 @@ from vkdelegate.compiler.ir import Matmul, Tensor
 from vkdelegate.compiler.kernels import matvec
 from vkdelegate.compiler.ops.common import (
     At,
+    add_bias,
     aligned_rows,
     compute_dtype,
     elementwise,
@@ -52,8 +53,7 @@ def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
 @lowers("linear")
 def linear(out: Value, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     matrix = weight if weight.rank == 2 else reshape(weight, (1, *weight.shape))
-    result = reshape(_times_transposed(x, matrix), out.shape)
-    return result if bias is None else elementwise(out.shape, result.dtype, lambda a, b: a + b, result, bias)
+    return add_bias(reshape(_times_transposed(x, matrix), out.shape), bias)
 
 
 @lowers("bilinear")
@@ -64,8 +64,7 @@ def bilinear(out: Value, left: Tensor, right: Tensor, weight: Tensor, bias: Tens
     def term(at: At, step: At) -> Scalar:
         return partial[(*at[:-1], at[-1] * height + step[0])] * cast(left[(*at[:-1], *step)], partial.dtype)
 
-    result = reduce_field("add", out.shape, (height,), term)
-    return result if bias is None else elementwise(out.shape, result.dtype, lambda a, b: a + b, result, bias)
+    return add_bias(reduce_field("add", out.shape, (height,), term), bias)
 
 
 @lowers("mm")
