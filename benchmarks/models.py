@@ -35,13 +35,13 @@ def _torchvision(name: str) -> torch.nn.Module:
     return model
 
 
-def _transformer(name: str, attention: str) -> tuple[torch.nn.Module, Callable[[int], torch.Tensor]]:
+def _transformer(name: str) -> tuple[torch.nn.Module, Callable[[int], torch.Tensor]]:
     import transformers as hf
 
     def ids(batch: int) -> torch.Tensor:
         return torch.randint(0, 30000, (batch, 128))
 
-    options = {"attn_implementation": attention}
+    options: dict[str, object] = {"attn_implementation": "sdpa"}
     if name == "whisper_tiny_enc":
         return hf.WhisperModel(hf.WhisperConfig(**options)).encoder, lambda batch: torch.randn(batch, 80, 3000)
     if name == "distilbert":
@@ -68,11 +68,11 @@ def is_available(case: str) -> bool:
     return case.startswith(_TRANSFORMERS) or importlib.util.find_spec("torchvision") is not None
 
 
-def build(case: str, attention: str = "sdpa") -> tuple[torch.nn.Module, torch.Tensor]:
+def build(case: str) -> tuple[torch.nn.Module, torch.Tensor]:
     """The model and its input for a case such as "resnet50", or "resnet50@32" for a batch of 32."""
     name, _, batch = case.partition("@")
     torch.manual_seed(0)
     if name.startswith(_TRANSFORMERS):
-        model, example = _transformer(name, attention)
+        model, example = _transformer(name)
         return FirstOutput(model).eval(), example(int(batch or 1))
     return _torchvision(name).eval(), torch.randn(int(batch or 1), *_IMAGE)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch._inductor.config
 from models import build
 
 from vkdelegate.backend import export
@@ -53,7 +54,7 @@ def _export_with_executorch_vulkan(model: torch.nn.Module, example: torch.Tensor
 def _convert_for_ncnn(case: str, folder: Path) -> None:
     import pnnx
 
-    model, example = build(case, attention="eager")
+    model, example = build(case)
     with torch.no_grad():
         torch.jit.trace(model, example, check_trace=False).save(str(folder / f"{case}.pt"))
     shape = f"inputshape=[{','.join(map(str, example.shape))}]{'f32' if example.is_floating_point() else 'i64'}"
@@ -78,6 +79,7 @@ def ours(path: Path, example: torch.Tensor, profile: Path | None = None) -> Iter
 def cuda_graph(model: torch.nn.Module, example: torch.Tensor, precision: str, compiles: bool) -> Iterator[Run]:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch._inductor.config.freezing = True  # lets the compiler fold batch norms and join weights, as vkdelegate does
     model, on_device = copy.deepcopy(model).cuda(), example.cuda()
     if precision == "fp16":
         model = model.half().to(memory_format=torch.channels_last)
