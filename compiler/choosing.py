@@ -20,7 +20,8 @@ def signature(job: Job) -> str:
     shapes = " ".join(str(list(map(upper, item.shape))) for item in kernel.root.fields)
     reads = " ".join(job.storages[tensor].dtype for tensor in kernel.reads)
     writes = " ".join(job.storages[write.tensor].dtype for write in kernel.writes)
-    return f"{type(kernel.root.tensor).__name__} {shapes} from {reads} to {writes}"
+    share = f" on {job.share:.0%} of the device" if job.share < 1 else ""
+    return f"{type(kernel.root.tensor).__name__} {shapes} from {reads} to {writes}{share}"
 
 
 def tuned(winners: Winners) -> Chooser:

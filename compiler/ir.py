@@ -195,6 +195,13 @@ class IntegerMatmul(Matmul):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class NormalizedMatmul(Matmul):
+    """Each row of the result is divided by the standard deviation of that row of the first field."""
+
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Matvec(Tensor):
     """A matmul with an m of 1. With a third field, the result is divided by that row's root mean square."""
 

@@ -1,20 +1,21 @@
 """Runs the passes in order, and assembles their results into a plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from vkdelegate.compiler.choosing import Chooser, best_guess
 from vkdelegate.compiler.codegen import RenderedKernel, render_kernel
 from vkdelegate.compiler.costs import flops, source_nodes, traffic
+from vkdelegate.compiler.folded_norms import is_lossy, with_folded_norms
 from vkdelegate.compiler.forwarding import with_forwarded_rows
 from vkdelegate.compiler.fusion import Kernel, fuse
 from vkdelegate.compiler.images import Images
 from vkdelegate.compiler.inlining import Inliner
-from vkdelegate.compiler.ir import Pointwise, Tap, Tensor, topological_order
+from vkdelegate.compiler.ir import Matmul, Pointwise, Tap, Tensor, topological_order
 from vkdelegate.compiler.kernels import family_of
 from vkdelegate.compiler.kernels.family import Job
-from vkdelegate.compiler.lowering import lower
+from vkdelegate.compiler.lowering import Lowered, lower
 from vkdelegate.compiler.memory import Hazards, schedule
 from vkdelegate.compiler.placement import Placement, activations
 from vkdelegate.compiler.precision import HalfPolicy
@@ -38,6 +39,18 @@ def compile_plans(
     return tuple(Planner(item, target).plan(toolchain, progress, choose) for item in graphs)
 
 
+def _inlined(
+    graph: Graph, target: Target, unfolded: frozenset[Value] = frozenset()
+) -> tuple[Lowered, list[Tensor], Inliner]:
+    """Norms are first folded. One whose input turns out to need single precision then gets its own kernel."""
+    lowered = lower(with_folded_norms(graph, target, unfolded))
+    order = topological_order((*lowered.inputs, *lowered.states, *lowered.outputs, *lowered.updates))
+    policy = HalfPolicy(graph.precision, (tensor for tensor, node in lowered.origins.items() if node.is_single))
+    inliner = Inliner(order, policy, target)
+    lossy = {lowered.origins[stage.tensor].results[0] for stage in inliner.stages if is_lossy(stage, inliner.storages)}
+    return _inlined(graph, target, unfolded | lossy) if lossy else (lowered, order, inliner)
+
+
 class Planner:
     """Everything up to the choice of variants is done once, however many plans are made.
 
@@ -46,12 +59,9 @@ class Planner:
 
     def __init__(self, graph: Graph, target: Target, taps: Sequence[Value] = ()) -> None:
         self.graph, self.target = graph, target
-        self.lowered = lowered = lower(graph)
-        order = topological_order((*lowered.inputs, *lowered.states, *lowered.outputs, *lowered.updates))
-        policy = HalfPolicy(graph.precision, (tensor for tensor, node in lowered.origins.items() if node.is_single))
-        inliner = Inliner(order, policy, target)
+        self.lowered, order, inliner = _inlined(graph, target)
         self.storages = inliner.storages
-        self.outputs: list[tuple[Value, Tensor]] = list(zip(graph.outputs, lowered.outputs))
+        self.outputs: list[tuple[Value, Tensor]] = list(zip(graph.outputs, self.lowered.outputs))
         kernels = self._fuse(inliner)
         if taps:
             self._add_taps(taps, inliner, set(order), kernels)
@@ -77,6 +87,14 @@ class Planner:
                 known.add(tensor)
             self.outputs.append((value, tap))
 
+    def jobs(self, waves: Sequence[Sequence[Kernel]]) -> Iterator[Job]:
+        """The matmuls of a wave share the device in proportion to their arithmetic."""
+        for wave in waves:
+            work = {kernel: flops(kernel) for kernel in wave if isinstance(kernel.root.tensor, Matmul)}
+            total = sum(work.values())
+            for kernel in wave:
+                yield Job(kernel, self.storages, self.target, work[kernel] / total if work.get(kernel) else 1.0)
+
     def label(self, kernel: Kernel) -> str:
         tensor, origins = kernel.root.tensor, self.lowered.origins
         node = next((origins[t] for t in (tensor, *tensor.inputs) if t in origins), None)
@@ -87,9 +105,8 @@ class Planner:
     def plan(self, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess) -> Plan:
         graph, target = self.graph, self.target
         images = Images(activations(self.waves) if graph.storage == "texture" else (), self.storages, target)
-        rendered = {
-            kernel: self._render(kernel, choose, images) for wave in (*self.setup_waves, *self.waves) for kernel in wave
-        }
+        jobs = self.jobs((*self.setup_waves, *self.waves))
+        rendered = {job.kernel: self._render(job, choose, images) for job in jobs}
         placement = Placement(self.storages, target, len(graph.symbols))
         setup_waves = [[k for k in wave if placement.place_packed(k, rendered[k])] for wave in self.setup_waves]
         placement.place_activations(self.waves, images.layouts)
@@ -126,14 +143,14 @@ class Planner:
         plan = Plan(target, graph.symbols, tuple(placement.buffers), inputs, outputs, shaders, setup, runs)
         return replace(plan, needs=_measured_needs(plan, target))
 
-    def _render(self, kernel: Kernel, choose: Chooser, images: Images) -> RenderedKernel:
+    def _render(self, job: Job, choose: Chooser, images: Images) -> RenderedKernel:
+        kernel = job.kernel
         touched = (*kernel.reads, *(write.tensor for write in kernel.writes))
         if (largest := max(upper(tensor.numel) for tensor in touched)) > MAX_ELEMENTS:
             raise UnsupportedError(
                 f"{self.label(kernel)} uses a tensor of {largest:,} elements, and the limit is {MAX_ELEMENTS:,}. "
                 "Export with smaller shapes"
             )
-        job = Job(kernel, self.storages, self.target)
         candidates = family_of(kernel).candidates(job)
         if not candidates:
             raise UnsupportedError(f"no kernel for {self.label(kernel)} fits this device's limits")

@@ -1,5 +1,6 @@
 """Times work on the device."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -47,16 +48,23 @@ class Stopwatch:
         return spans.astype(np.float64) * float(device.adapter.properties.limits.timestampPeriod) * 1e-9
 
 
-def time_dispatches(executable: Executable, given: Sequence[Any], seconds: float) -> NDArray[np.float64]:
-    """The median time of each dispatch, each waiting for the one before it, over runs for about `seconds`."""
+def time_dispatches(
+    executable: Executable, given: Sequence[Any], seconds: float, counts: Sequence[int] = ()
+) -> NDArray[np.float64]:
+    """The median time of each dispatch, each waiting for the one before it, over runs for about `seconds`.
+
+    `counts` makes groups of that many independent dispatches instead, and gives a time for each group.
+    """
+    counts = counts or [1] * len(executable.plan.dispatches)
     executable.write_inputs(given)
     with Scope(executable.scope.device) as scope:
-        recording, count = Recording(scope), len(executable.plan.dispatches)
-        watch = Stopwatch(scope, recording, count)
-        for number in range(count):
+        recording = Recording(scope)
+        watch = Stopwatch(scope, recording, len(counts))
+        for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0)):
             watch.mark()
             recording.barrier()
-            executable.launches.record_one(recording, number)
+            for number in range(start, end):
+                executable.launches.record_one(recording, number)
         watch.mark()
         recording.finish()
         rounds, deadline = list[NDArray[np.float64]](), time.perf_counter() + seconds

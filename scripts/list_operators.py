@@ -51,7 +51,10 @@ def page() -> str:
         textwrap.fill(listing(on_gpu), 120),
         "## Also on the GPU",
         textwrap.fill(
-            listing(sorted(name for name in LOWERINGS if name not in core and not name.startswith("et_vk."))), 120
+            listing(
+                sorted(name for name in LOWERINGS if name not in core and not name.startswith(("et_vk.", "folded.")))
+            ),
+            120,
         ),
         "## On the CPU",
         "\n".join(

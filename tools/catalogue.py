@@ -40,7 +40,7 @@ def all_variants() -> list[Variant]:
 @cache
 def _jobs(template: str, target: Target) -> Sequence[Job]:
     planner = Planner(_EXAMPLES[template]().graph, target)
-    return [Job(kernel, planner.storages, target) for wave in planner.waves for kernel in wave]
+    return list(planner.jobs(planner.waves))
 
 
 def example_source(variant: Variant, target: Target = ROOMY) -> str:

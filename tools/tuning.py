@@ -1,5 +1,6 @@
 """Times every kernel's candidates inside its own model, where caches are as a real run leaves them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ import numpy as np
 
 from vkdelegate.compiler.choosing import signature, tuned
 from vkdelegate.compiler.kernels import family_of
-from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.runtime.executable import Array, Executable
 from vkdelegate.runtime.timing import time_dispatches, time_whole_plan
 from vkdelegate.serialization.graph import Graph
@@ -33,8 +33,14 @@ class Tuning:
 class Tuner:
     def __init__(self, bench: Workbench, graph: Graph, inputs: Sequence[Array]) -> None:
         self._bench, self._inputs, self._planner = bench, inputs, bench.planner(graph)
-        jobs = [Job(kernel, self._planner.storages, bench.target) for wave in self._planner.waves for kernel in wave]
-        self._signatures = list(map(signature, jobs))
+        jobs = list(self._planner.jobs(self._planner.waves))
+        # Alike kernels of one wave, such as those of Q, K and V, are timed as they run: side by side.
+        alike = [
+            (name, len(list(kernels)))
+            for wave in self._planner.waves
+            for name, kernels in itertools.groupby(self._planner.jobs([wave]), signature)
+        ]
+        self._signatures, self._counts = [name for name, _ in alike], [count for _, count in alike]
         self._candidates = {signature(job): list(map(str, family_of(job.kernel).candidates(job))) for job in jobs}
         is_quantized = any(value.dtype in ("int8", "uint8") for node in graph.nodes for value in node.results)
         self._tolerance = _AGREEMENT["fp16" if is_quantized else graph.precision]
@@ -74,7 +80,9 @@ class Tuner:
 
         # Back to back, because a GPU lowers its clock severalfold in a pause.
         time_whole_plan(self._default, 2 * seconds)
-        passes = [[time_dispatches(plan, self._inputs, seconds / 8) for plan, _ in trials] for _ in range(2)]
+        passes = [
+            [time_dispatches(plan, self._inputs, seconds / 8, self._counts) for plan, _ in trials] for _ in range(2)
+        ]
         timings: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for (_, tried), times in zip(trials, np.min(passes, axis=0)):
             for name, spent in zip(self._signatures, times):

@@ -20,6 +20,7 @@ class Job:
     kernel: Kernel
     storages: Storages
     target: Target
+    share: float = 1.0  # of the device; less where other matmuls run beside this one
 
     @property
     def widest_vector(self) -> int:

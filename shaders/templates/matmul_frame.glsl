@@ -46,6 +46,10 @@ int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row)
 #define LOADS_B ((TILE_N * STEP_VECTORS + THREADS - 1) / THREADS)
 #define LOAD_ROWS (THREADS / STEP_VECTORS)
 
+{% if normalizes %}
+{% include "matmul_moments.glsl" %}
+{% endif %}
+
 // Rows past the edge repeat the last one; their results are never stored.
 void fetch(int batch, int first_m, int first_n, int step, out uvec4 a[LOADS_A], out uvec4 b[LOADS_B]) {
   const int row = udiv(thread, STEP_VECTORS), k = step * STEP_VECTORS + umod(thread, STEP_VECTORS);
@@ -65,6 +69,9 @@ void share(uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
     const int m = row + i * LOAD_ROWS;
     if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[row_start(m) + k] = a[i];
+{% if normalizes %}
+    add_moments(i, a[i]);
+{% endif %}
   }
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
     const int n = row + i * LOAD_ROWS;
@@ -73,7 +80,7 @@ void share(uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
 }
 
 // Threads past an edge repeat the last element. With no branch, the loads of all rounds overlap.
-void store_results(int batch, int first_m, int first_n, int round) {
+void store_results(int batch, int first_m, int first_n, int pass, int round) {
   const int columns = TILE_N / WIDTH, item = round * THREADS + thread;
   if ((PASS_ROWS * columns) % THREADS != 0 && item >= PASS_ROWS * columns) return;
   const int row = min(udiv(item, columns), M - 1 - first_m);
@@ -84,6 +91,9 @@ void store_results(int batch, int first_m, int first_n, int round) {
     [[unroll]] for (int slice = 1; slice < SLICES; slice++) {
       sum += sums_from_bits(tile[result_at(slice, row, column) + part]);
     }
+{% if normalizes %}
+    sum *= row_scale(pass * PASS_ROWS + row);
+{% endif %}
     [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = {{ result_type }}(sum[i]);
   }
   store(batch, first_m + row, udiv(first_n + column, WIDTH), values);
@@ -105,6 +115,9 @@ void store_results(int batch, int first_m, int first_n, int round) {
   if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, a{{ slot }}, b{{ slot }});
 {% endfor %}
   clear();
+{% if normalizes %}
+  clear_moments();
+{% endif %}
   for (int step = 0; step < steps;) {
 {% for slot in range(depth) %}
     if (steps % DEPTH == 0 || step < steps) {
@@ -119,13 +132,16 @@ void store_results(int batch, int first_m, int first_n, int round) {
 {% endfor %}
   }
 
+{% if normalizes %}
+  share_moments();
+{% endif %}
 {% for pass in range(passes) %}
   if (first_m + {{ pass }} * PASS_ROWS >= M) return;
   if ({{ pass }} > 0) barrier();
   stage_results({{ pass }});
   barrier();
   [[unroll]] for (int round = 0; round < (PASS_ROWS * TILE_N / WIDTH + THREADS - 1) / THREADS; round++) {
-    store_results(batch, first_m + {{ pass }} * PASS_ROWS, first_n, round);
+    store_results(batch, first_m + {{ pass }} * PASS_ROWS, first_n, {{ pass }}, round);
   }
 {% endfor %}
 {% endblock %}

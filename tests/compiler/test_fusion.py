@@ -41,6 +41,17 @@ def test_a_transformer_block_is_nine_dispatches_with_q_k_and_v_side_by_side():
     traced.check()
 
 
+def test_matmuls_side_by_side_choose_tiles_for_their_share_of_the_device():
+    shares = []
+
+    def choose(job, candidates):
+        shares.append(job.share)
+        return candidates[0]
+
+    Traced(Block(), torch.randn(2, 9, 32)).plan(choose=choose)
+    assert [share for share in shares if share != 1] == [1 / 3] * 3
+
+
 def test_a_residual_block_is_its_convolutions_and_one_change_of_layout():
     traced = Traced(Residual(), torch.randn(2, 16, 6, 7))
     assert families(traced) == ["pointwise", "matmul", "matmul"]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vkdelegate.compiler.kernels import family_of
-from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.runtime.timing import time_whole_plan
 from vkdelegate.tools import workloads
 from vkdelegate.tools.probes.rig import Measurement, Rig, timed
@@ -18,7 +17,7 @@ def _sweep(
     expected, is_half = workload.expected(), workload.graph.outputs[0].dtype == "float16"
     with open_bench(workload.weights.__getitem__, replace(rig.options, progress=None)) as bench:
         planner = bench.planner(workload.graph)
-        job = Job(planner.waves[-1][0], planner.storages, bench.target)
+        job = next(planner.jobs(planner.waves[-1:]))
         candidates = family_of(job.kernel).candidates(job)
         firsts = {variant.template: variant for variant in reversed(candidates)}
         for variant in [v for v in candidates if not rig.is_quick or v in firsts.values()][:most]:
