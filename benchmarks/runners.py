@@ -20,6 +20,9 @@ from vkdelegate.serialization.profiles import target_as_json
 
 Run = Callable[[], np.ndarray]
 
+# The compiler's caches are filled while the GPU is busy with other jobs, so its timings from then are not to be kept.
+torch._inductor.config.autotune_local_cache = False
+
 
 def has_ncnn() -> bool:
     return all(importlib.util.find_spec(name) for name in ("ncnn", "pnnx"))
