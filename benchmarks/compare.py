@@ -4,15 +4,16 @@ python benchmarks/compare.py [CASE ...]
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import math
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import models
 import numpy as np
 import runners
 import torch
+from measuring import measure, relative_error
 from rich.console import Console
 from rich.table import Table
 
@@ -29,26 +31,17 @@ PRECISIONS = ("fp32", "fp16")
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def relative_error(result: np.ndarray, reference: np.ndarray) -> float:
-    if result.size != reference.size:
-        return math.inf
-    return float(np.linalg.norm(result.ravel() - reference.ravel()) / np.linalg.norm(reference))
+def measure_ncnn(stem: Path, precision: str, options: argparse.Namespace) -> dict[str, float]:
+    command = [sys.executable, Path(__file__).with_name("time_ncnn.py"), stem, precision, str(options.seconds)]
+    result = Path(f"{stem}.ncnn.json")
+    result.unlink(missing_ok=True)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        subprocess.run(command, timeout=options.ncnn_timeout, check=False)
+    return json.loads(result.read_text()) if result.exists() else {"ms": math.nan, "error": math.inf}
 
 
-def measure(run: runners.Run, reference: np.ndarray, seconds: float) -> dict[str, float]:
-    error = relative_error(run(), reference)
-    times: list[float] = []
-    deadline = time.perf_counter() + 1.5 * seconds
-    while len(times) < 6 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return {"ms": statistics.median(times[len(times) // 3 :]) * 1e3, "error": error}  # the first third warms up
-
-
-def measure_ncnn(stem: Path, example: torch.Tensor, precision: str, reference: np.ndarray, seconds: float) -> dict:
-    with runners.ncnn_vulkan(stem, example, precision) as run:
-        return measure(run, reference, seconds)
+def times_ncnn(case: str, options: argparse.Namespace) -> bool:
+    return case in models.BATCH_ONE and runners.has_ncnn() and not options.no_ncnn
 
 
 def precisions_of(case: str, options: argparse.Namespace) -> list[str]:
@@ -75,14 +68,9 @@ def run_case(case: str, folder: Path, options: argparse.Namespace) -> dict[str, 
             with runners.cuda_graph(model, example, precision, is_compiled) as run:
                 name = "compiled graph" if is_compiled else "CUDA graph"
                 row[f"{name} {precision}"] = measure(run, reference, options.seconds)
-        if (folder / f"{case}.pt").exists():
-            # ncnn ends its process on some models, and hangs on others.
-            with SPAWN.Pool(1) as pool:
-                timing = pool.apply_async(measure_ncnn, (folder / case, example, precision, reference, options.seconds))
-                try:
-                    row[f"ncnn {precision}"] = timing.get(options.ncnn_timeout)
-                except (multiprocessing.TimeoutError, RuntimeError):
-                    row[f"ncnn {precision}"] = {"ms": math.nan, "error": math.inf}
+        if times_ncnn(case, options):
+            np.savez(folder / f"{case}.npz", example=example, reference=reference)
+            row[f"ncnn {precision}"] = measure_ncnn(folder / case, precision, options)
 
     limits = {"fp32": 1e-4}
     if "vkdelegate fp16" in row:
@@ -130,7 +118,7 @@ def main() -> None:
     )
     parser.add_argument("--others", action="store_true", help="add models that no heuristic was fitted to, in fp16")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
-    parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (slow)")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile with a CUDA graph (minutes)")
     parser.add_argument("--no-matrix-units", action="store_true", help="add fp16 without cooperative matrices")
     parser.add_argument("--imported", nargs="+", default=(), help="also run ExecuTorch's Vulkan files of these cases")
     parser.add_argument("--no-ncnn", action="store_true")
@@ -150,10 +138,8 @@ def main() -> None:
         jobs = [(case, precision) for case in cases for precision in precisions_of(case, options)]
         jobs += [(case, f"imported.{precision}") for case in options.imported for precision in options.precisions]
         jobs = [(case, kind) for case, kind in jobs if not (folder / f"{case}.{kind}.pte").exists()]
-        if options.compile and torch.cuda.is_available():
-            jobs[:0] = [(case, "compiled") for case in cases if case not in models.OTHERS]
-        if runners.has_ncnn() and not options.no_ncnn:
-            jobs += [(case, "ncnn") for case in cases if case in models.BATCH_ONE]
+        unconverted = [case for case in cases if not (folder / f"{case}.ncnn.bin").exists()]
+        jobs += [(case, "ncnn") for case in unconverted if times_ncnn(case, options)]
         with ProcessPoolExecutor(os.cpu_count(), SPAWN) as pool:
             for job in [pool.submit(runners.prepare, case, kind, folder) for case, kind in jobs]:
                 job.result()

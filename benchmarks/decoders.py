@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from compare import SPAWN, measure
+from compare import SPAWN
+from measuring import measure
 from rich.console import Console
 from rich.table import Table
 

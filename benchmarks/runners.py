@@ -4,13 +4,14 @@ import copy
 import importlib.util
 import json
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch._inductor.config
+from measuring import Run
 from models import build
 
 from vkdelegate.backend import export
@@ -18,26 +19,18 @@ from vkdelegate.runtime import load
 from vkdelegate.runtime.vulkan.device import open_device
 from vkdelegate.serialization.profiles import target_as_json
 
-Run = Callable[[], np.ndarray]
-
-# The compiler's caches are filled while the GPU is busy with other jobs, so its timings from then are not to be kept.
-torch._inductor.config.autotune_local_cache = False
-
 
 def has_ncnn() -> bool:
     return all(importlib.util.find_spec(name) for name in ("ncnn", "pnnx"))
 
 
 def prepare(case: str, kind: str, folder: Path) -> None:
-    """The slow steps, which may run side by side: writing a case's files, and filling the compilers' caches."""
+    """The slow steps, which may run side by side: writing a case's files, and filling the shader cache."""
     torch.set_num_threads(2)
     if kind == "ncnn":
         _convert_for_ncnn(case, folder)
         return
     (model, example), path = build(case), folder / f"{case}.{kind}.pte"
-    if kind == "compiled":
-        with cuda_graph(model, example, "fp16", compiles=True):
-            return
     if kind.startswith("imported"):
         _export_with_executorch_vulkan(model, example, kind.endswith("fp16"), path)
     else:
@@ -109,22 +102,3 @@ def cuda_graph(model: torch.nn.Module, example: torch.Tensor, precision: str, co
 
     yield run
     torch.compiler.reset()
-
-
-@contextmanager
-def ncnn_vulkan(stem: Path, example: torch.Tensor, precision: str) -> Iterator[Run]:
-    import ncnn
-
-    array = example[0].numpy() if example.is_floating_point() else example[0].int().numpy()
-    with ncnn.Net() as net:
-        net.opt.use_vulkan_compute = True
-        net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = precision == "fp16"
-        if net.load_param(f"{stem}.ncnn.param") or net.load_model(f"{stem}.ncnn.bin"):
-            raise RuntimeError("ncnn cannot load the model")
-
-        def run() -> np.ndarray:
-            with net.create_extractor() as extractor:
-                extractor.input("in0", ncnn.Mat(array))
-                return np.array(extractor.extract("out0")[1])
-
-        yield run

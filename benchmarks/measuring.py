@@ -1,0 +1,27 @@
+"""Times a runner and checks its result."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+Run = Callable[[], np.ndarray]
+
+
+def relative_error(result: np.ndarray, reference: np.ndarray) -> float:
+    if result.size != reference.size:
+        return math.inf
+    return float(np.linalg.norm(result.ravel() - reference.ravel()) / np.linalg.norm(reference))
+
+
+def measure(run: Run, reference: np.ndarray, seconds: float) -> dict[str, float]:
+    error = relative_error(run(), reference)
+    times: list[float] = []
+    deadline = time.perf_counter() + 1.5 * seconds
+    while len(times) < 6 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return {"ms": statistics.median(times[len(times) // 3 :]) * 1e3, "error": error}  # the first third warms up
