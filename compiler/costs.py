@@ -1,4 +1,4 @@
-"""What a kernel costs at the least, and where in the model it comes from. Only reports use these."""
+"""What a kernel costs at the least, and where in the model it comes from."""
 
 from collections.abc import Mapping
 

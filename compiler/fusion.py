@@ -55,6 +55,10 @@ class Kernel:
         is_all_epilogue = isinstance(self.root.tensor, Pointwise | Scatter) and not self.turned_axes
         return () if is_all_epilogue else tuple(item for stage in self.stages for item in stage.fields)
 
+    @property
+    def epilogue_nodes(self) -> int:
+        return sum(1 for _ in walk(*(write.value for write in self.writes)))
+
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
         addresses = self.root.fields[1:] if isinstance(self.root.tensor, Scatter) else ()
@@ -153,5 +157,5 @@ def _join(kernel: Kernel, stage: Stage, storages: Storages, target: Target) -> K
     value = rewrite(stage.fields[0].body, positions, on_load=forward)
     fused = replace(kernel, writes=(*kernel.writes, Write(tensor, index, value)), members=(*kernel.members, stage))
     bindings = bindings_for((*fused.reads, *(write.tensor for write in fused.writes)), storages, target)
-    nodes = sum(1 for _ in walk(*(write.value for write in fused.writes)))
-    return fused if bindings + RESERVED_BINDINGS <= target.max_bindings and nodes <= _MAX_EPILOGUE_NODES else None
+    fits = bindings + RESERVED_BINDINGS <= target.max_bindings and fused.epilogue_nodes <= _MAX_EPILOGUE_NODES
+    return fused if fits else None

@@ -33,15 +33,15 @@ class Tuning:
 class Tuner:
     def __init__(self, bench: Workbench, graph: Graph, inputs: Sequence[Array]) -> None:
         self._bench, self._inputs, self._planner = bench, inputs, bench.planner(graph)
-        jobs = list(self._planner.jobs(self._planner.waves))
         # Alike kernels of one wave, such as those of Q, K and V, are timed as they run: side by side.
         alike = [
-            (name, len(list(kernels)))
+            (name, list(jobs))
             for wave in self._planner.waves
-            for name, kernels in itertools.groupby(self._planner.jobs([wave]), signature)
+            for name, jobs in itertools.groupby(self._planner.jobs([wave]), signature)
         ]
-        self._signatures, self._counts = [name for name, _ in alike], [count for _, count in alike]
-        self._candidates = {signature(job): list(map(str, family_of(job.kernel).candidates(job))) for job in jobs}
+        self._signatures, self._counts = [name for name, _ in alike], [len(jobs) for _, jobs in alike]
+        examples = {name: jobs[-1] for name, jobs in alike}
+        self._candidates = {n: list(map(str, family_of(job.kernel).candidates(job))) for n, job in examples.items()}
         is_quantized = any(value.dtype in ("int8", "uint8") for node in graph.nodes for value in node.results)
         self._tolerance = _AGREEMENT["fp16" if is_quantized else graph.precision]
         self._default = self._build({})

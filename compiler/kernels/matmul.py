@@ -7,7 +7,7 @@ from vkdelegate.compiler.ir import Field, IntegerMatmul, NormalizedMatmul, field
 from vkdelegate.compiler.kernels import matmul_register
 from vkdelegate.compiler.kernels.family import Job, Launch
 from vkdelegate.compiler.kernels.matmul_tiles import OPERAND_DTYPES, Problem, estimated_time, has_matrix_units, tiling
-from vkdelegate.compiler.scalar import Scalar, cast, loads, walk
+from vkdelegate.compiler.scalar import Scalar, cast, loads
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
@@ -21,7 +21,7 @@ def _problem(job: Job) -> Problem:
         tuple(map(upper, (*stage.tensor.shape, stage.fields[0].shape[2]))),
         job.target.compute_units * job.share,
         any(load.mask for load in loads(stage.fields[0].body)),
-        sum(1 for _ in walk(*(write.value for write in job.kernel.writes))),
+        job.kernel.epilogue_nodes,
     )
 
 
