@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="keep the exported files here, and reuse those that exist")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
-    cases = [*options.cases, *(models.OTHERS if options.others else ())]
+    cases = list(dict.fromkeys([*options.cases, *(models.OTHERS if options.others else ())]))
     if missing := [case for case in cases if not models.is_available(case)]:
         print(f"Leaving out {', '.join(missing)}: install torchvision to run them", file=sys.stderr)
         cases = [case for case in cases if case not in missing]
