@@ -14,6 +14,7 @@ _BOOL = ("bool",)
 # GLSL's own versions of these lose precision or mishandle special values.
 _TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 _REWRITTEN = ("log1p", "expm1", "erf", "erfc", *_TRIGONOMETRY)
+_ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "roundEven"}
 
 _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "add": {_NATIVE: "{0} + {1}", _LONGS: "long_add({0}, {1})", _BOOL: "{0} || {1}"},
@@ -52,10 +53,10 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "isnan": {_REALS: "isnan({0})", _INTEGERS + _BOOL: "false"},
     "isinf": {_REALS: "isinf({0})", _INTEGERS + _BOOL: "false"},
     "signbit": {_FLOAT: "sign_bit({0})", ("double",): "unpackDouble2x32({0}).y >= 0x80000000u"},
-    "floor": {_REALS: "floor({0})", _INTEGERS + _BOOL: "{0}"},
-    "ceil": {_REALS: "ceil({0})", _INTEGERS + _BOOL: "{0}"},
-    "trunc": {_REALS: "trunc({0})", _INTEGERS + _BOOL: "{0}"},
-    "round": {_REALS: "roundEven({0})", _INTEGERS + _BOOL: "{0}"},
+    **{
+        name: {_FLOAT: f"{builtin}({{0}})", ("double",): f"exact_{name}({{0}})", _INTEGERS + _BOOL: "{0}"}
+        for name, builtin in _ROUNDINGS.items()
+    },
     "sqrt": {_REALS: "sqrt({0})"},
     "rsqrt": {_FLOAT: "inversesqrt({0})", ("double",): "1.0 / sqrt({0})"},
     "exp": {_REALS: "exact_exp({0})"},

@@ -7,8 +7,12 @@ os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["VKDELEGATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def private_cache(tmp_path_factory, pytestconfig):
+    """Only compiled shaders outlast a run of the suite. Their keys hold all that they depend on."""
+    cache, shaders = tmp_path_factory.mktemp("cache"), pytestconfig.rootpath / ".shader_cache"
+    shaders.mkdir(exist_ok=True)
+    (cache / "spirv").symlink_to(shaders)
+    os.environ["VKDELEGATE_CACHE"] = str(cache)
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,8 @@ from vkdelegate.tools.tensors import to_array as to_numpy
 ROOT = Path(__file__).parent.parent
 # Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
 TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3}
+# One element may be off by this many tolerances, as a share of the largest expected value.
+WORST_ELEMENT = 2
 
 
 def quick(cases, *chosen):
@@ -55,7 +57,7 @@ def relative_error(result, expected):
 
 
 def assert_matches(results, expected, tolerance=TOLERANCE["fp32"]):
-    """Dtypes, shapes, integers, NaNs and infinities are equal; finite floats are within `tolerance`."""
+    """Dtypes, shapes, integers, NaNs and infinities are equal; finite floats are near, together and each alone."""
     expected = [to_numpy(value) for value in tree_leaves(expected)]
     assert len(results) == len(expected)
     for number, (result, wanted) in enumerate(zip(results, expected)):
@@ -66,7 +68,10 @@ def assert_matches(results, expected, tolerance=TOLERANCE["fp32"]):
         result, wanted = result.astype(np.float64), wanted.astype(np.float64)
         finite = np.isfinite(wanted)
         np.testing.assert_array_equal(result[~finite], wanted[~finite], f"output {number}")
-        assert relative_error(result[finite], wanted[finite]) <= tolerance, f"output {number}"
+        result, wanted = result[finite], wanted[finite]
+        assert relative_error(result, wanted) <= tolerance, f"output {number}"
+        worst, largest = np.abs(result - wanted).max(initial=0), np.abs(wanted).max(initial=0)
+        assert worst <= WORST_ELEMENT * tolerance * largest, f"one element of output {number}"
 
 
 def as_module(model):

@@ -1,9 +1,28 @@
-// The exponential and logarithm in double precision, which GLSL lacks.
+// Double precision: the exponential and logarithm, which GLSL lacks, and rounding.
 // ln 2 in two parts, the first so short that its product with any exponent is exact.
 #define LN2_HIGH 0.693145751953125lf
 #define LN2_LOW 1.4286068203094173e-06lf
 
 double power_of_two(int exponent) { return packDouble2x32(uvec2(0u, uint(exponent + 1023) << 20)); }
+
+// Without AVX-512, lavapipe leaves a double above 2^24 unrounded, so the fraction's bits are cleared here.
+double exact_trunc(double x) {
+  const uvec2 bits = unpackDouble2x32(x);
+  const int fraction_bits = 1075 - int(bitfieldExtract(bits.y, 20, 11));
+  if (fraction_bits <= 0) return x;
+  if (fraction_bits > 52) return packDouble2x32(uvec2(0u, bits.y & 0x80000000u));
+  if (fraction_bits < 32) return packDouble2x32(uvec2(bits.x & ~0u << fraction_bits, bits.y));
+  return packDouble2x32(uvec2(0u, bits.y & ~0u << (fraction_bits - 32)));
+}
+
+double exact_floor(double x) { return exact_trunc(x) > x ? exact_trunc(x) - 1.0lf : exact_trunc(x); }
+double exact_ceil(double x) { return exact_trunc(x) < x ? exact_trunc(x) + 1.0lf : exact_trunc(x); }
+
+double exact_round(double x) {
+  const double whole = exact_trunc(x), fraction = abs(x - whole);
+  const bool is_odd = exact_trunc(whole * 0.5lf) != whole * 0.5lf;
+  return fraction > 0.5lf || (fraction == 0.5lf && is_odd) ? whole + sign(x) : whole;
+}
 
 double exact_exp(double x) {
   if (isnan(x)) return x;

@@ -81,7 +81,7 @@ double long_to_double(uvec2 a) { return double(a.y) * 4294967296.0lf + double(a.
 
 uvec2 to_long({{ real }} x) {
   if (!(abs(x) < 18446744073709551616.0)) return uvec2(0, 0x80000000u);
-  precise {{ real }} high = floor(abs(x) * (1.0 / 4294967296.0)), low = abs(x) - high * 4294967296.0;
+  precise {{ real }} high = {{ real }}(uint(abs(x) * (1.0 / 4294967296.0))), low = abs(x) - high * 4294967296.0;
   return x < 0.0 ? long_neg(uvec2(low, high)) : uvec2(low, high);
 }
 

@@ -60,6 +60,15 @@ def test_pt2e_by_tensor_channel_token_and_group(real):
     check(model, *inputs, tolerance=TOLERANCES[real])
 
 
+def test_large_doubles_are_rounded():
+    def model(x):
+        return x.floor(), x.ceil(), x.trunc(), x.round(), x.long(), x.fmod(7.0)
+
+    wholes = torch.tensor([0, 1, 2, 2**20 + 1, 2**21, 2**24 + 1, 2**31, 2**40 + 1, 2**52 - 1, 2**60 + 2**31])
+    x = wholes.double()[:, None] + torch.tensor([0, 0.25, 0.5, 0.75])
+    check(model, torch.cat([x, -x]), tolerance=1e-30)
+
+
 def test_double_precision():
     def model(x):
         scale, zero = ao.choose_qparams_affine(x, "ASYMMETRIC", [1, 32], torch.int32, keepdim=True)
