@@ -31,7 +31,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         table.pop(op, None)
     program = with_lowerable_operators(program).run_decompositions(table)
     for node in list(program.graph.nodes):
-        if "_assert" in str(node.target):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)
     return program
 

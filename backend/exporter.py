@@ -1,6 +1,8 @@
 """From a model to a .pte in one call."""
 
+import logging
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,14 +21,20 @@ from executorch.exir.tensor import TensorSpec
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.anchor import ANCHOR
+from vkdelegate.backend.edge_sizes import try_edge_sizes
+from vkdelegate.backend.examples import separate_examples, user_placeholders
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
 from vkdelegate.backend.settings import TargetNames, make_settings
-from vkdelegate.serialization.errors import ExportError, VkDelegateError
-from vkdelegate.serialization.files import atomic_write
+from vkdelegate.backend.sizes import Sizes
+from vkdelegate.serialization.errors import ExportError, UnsupportedError, VkDelegateError
+from vkdelegate.serialization.files import atomic_write, destination_problem
 from vkdelegate.serialization.graph import Precision, StorageKind
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.discovery import Compiler
+
+_log = logging.getLogger("vkdelegate")
 
 
 def export(
@@ -57,19 +65,31 @@ def export(
     write_program(exported, Path(path), partitioner)
 
 
-def check_destination(path: Path) -> None:
-    """Fail before the export's minutes are spent."""
-    if path.is_dir() or not path.parent.is_dir():
-        raise ExportError(f"cannot write {path}: name a file in a folder that exists")
+def check_destination(path: Path, *sources: str) -> None:
+    if problem := destination_problem(path, sources):
+        raise ExportError(problem)
 
 
 def capture(model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
     try:
         with torch.no_grad():
             arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-            return torch.export.export(model, arguments, kwargs, dynamic_shapes=dynamic_shapes)
+            arguments, kwargs, dynamic_shapes = separate_examples(model, arguments, kwargs, dynamic_shapes)
+            exported = torch.export.export(model, arguments, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise ExportError(f"torch.export could not trace the model: {error}") from error
+    try_edge_sizes(exported, model)
+    return exported
+
+
+def _refuse_unbounded_inputs(exported: ExportedProgram) -> None:
+    """ExecuTorch would take the example's size for the bound."""
+    for node in user_placeholders(exported):
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            try:
+                Sizes().dimension(size)
+            except UnsupportedError as error:
+                raise ExportError(f"axis {axis} of the input '{node.name}' cannot be exported: {error}") from error
 
 
 class _MemoryPlanning(MemoryPlanningPass):
@@ -91,8 +111,11 @@ def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> Ex
         config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=is_contiguous)
         edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], compile_config=config)
         # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
-        passes = [InitializedMutableBufferPass([""])]
-        return edge.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=_MemoryPlanning()))
+        buffers = edge.exported_program().graph_signature.inputs_to_buffers
+        passes = [InitializedMutableBufferPass([name for name in buffers if ANCHOR not in name])]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mutation on a buffer")
+            return edge.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=_MemoryPlanning()))
     except VkDelegateError:
         raise
     except Exception as error:
@@ -122,6 +145,7 @@ def _check_cpu_kernels(file: ProgramFile, partitioner: BasePartitioner) -> None:
 def write_program(
     exported: ExportedProgram, path: Path, partitioner: BasePartitioner, appendix: Mapping[str, bytes] | None = None
 ) -> None:
+    _refuse_unbounded_inputs(exported)
     program = lower_program(exported, partitioner)
     try:
         with atomic_write(path) as file:
@@ -129,6 +153,8 @@ def write_program(
             file.flush()
             written = ProgramFile(file.name)
             _check_cpu_kernels(written, partitioner)
+            if foreign := dict.fromkeys(name for method in written.methods.values() for name in method.foreign):
+                _log.warning("The file will need ExecuTorch and a C++ compiler to run, for %s", ", ".join(foreign))
             file.write(written.with_appendix(appendix or {})[-1])
     except OSError as error:
         raise ExportError(f"cannot write {path}: {error.strerror}") from error

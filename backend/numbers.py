@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import cast_symbool_to_symint_guardless
+from torch.fx.graph import magic_methods
 
 from vkdelegate.backend.editing import Inserter
-from vkdelegate.backend.translator import aten_overload, only_asserts
+from vkdelegate.backend.translator import aten_overload, is_size_check
 
 _aten = torch.ops.aten
 _READS = (_aten.item.default, _aten._local_scalar_dense.default)
@@ -23,6 +25,7 @@ _ARITHMETIC: dict[Any, Any] = {
     **{getattr(operator, name): getattr(_aten, name).Tensor for name in _COMPARISONS},
     operator.and_: _aten.bitwise_and.Tensor,
     operator.or_: _aten.bitwise_or.Tensor,
+    torch.sym_ite: _aten.where.self,
     torch.sym_not: _aten.logical_not.default,
     operator.add: _aten.add.Tensor,
     operator.sub: _aten.sub.Tensor,
@@ -36,6 +39,7 @@ _ARITHMETIC: dict[Any, Any] = {
     torch.sym_max: _aten.maximum.default,
     torch.sym_min: _aten.minimum.default,
     torch.sym_float: _aten.clone.default,
+    cast_symbool_to_symint_guardless: _aten.clone.default,
     **{getattr(torch, f"_sym_{name}"): getattr(_aten, name).default for name in ("sqrt", "sin", "cos", "tanh", "log2")},
 }
 # The overload that takes a tensor wherever another of the same name takes a number.
@@ -88,6 +92,8 @@ class _Rewriter(Inserter):
             element = at_read.call(_aten.clone.default, at_read.call(_aten.view.default, number.args[0], []))
             return element if element.meta["val"].dtype == torch.float64 else self.cast(element, dtype)
         operands = list(map(self.tensor, number.args))
+        if number.target is torch.sym_ite:
+            return self.call(_ARITHMETIC[number.target], *operands)
         common = reduce(torch.promote_types, (operand.meta["val"].dtype for operand in operands), dtype)
         return self.call(_ARITHMETIC[number.target], *(self.cast(operand, common) for operand in operands))
 
@@ -123,14 +129,46 @@ def _has_tensor_form(user: fx.Node, packet: Any, numbers: list[fx.Node]) -> bool
     return packet in _TENSOR_FORMS and not user.kwargs
 
 
+def _reads(number: fx.Node) -> set[fx.Node]:
+    sources = filter(_is_runtime_number, number.all_input_nodes)
+    return {number} if number.target in _READS else set().union(*map(_reads, sources))
+
+
+def _reaches_a_tensor(number: fx.Node) -> bool:
+    return any(isinstance(user.meta.get("val"), torch.Tensor) or _reaches_a_tensor(user) for user in number.users)
+
+
+def _spelled(number: Any) -> str:
+    if not isinstance(number, fx.Node) or not _is_runtime_number(number):
+        return str(number)
+    if number.target in _READS:
+        return f"{number.args[0]}.item()"
+    name, operands = getattr(number.target, "__name__", ""), list(map(_spelled, number.args))
+    return f"({magic_methods[name].format(*operands)})" if name in magic_methods else f"{name}({', '.join(operands)})"
+
+
+def is_checked_on_the_device(check: fx.Node) -> bool:
+    """The runtime checks an integer that it hands to a partition. Any other number from data stays a tensor."""
+    if not _is_runtime_number(check.args[0]) or not _can_convert(check.args[0]):
+        return False
+    reads = _reads(check.all_input_nodes[0])
+    is_handed_over = (isinstance(read.meta["val"], torch.SymInt) and _reaches_a_tensor(read) for read in reads)
+    return not all(is_handed_over)
+
+
+def _checks_to_tensors(graph: fx.Graph) -> None:
+    for check in graph.find_nodes(op="call_function", target=_aten._assert_async.default):
+        # Without a message it would be removed as dead code.
+        check.target, check.args = _aten._assert_async.msg, (check.args[0], f"torch._assert_async({check.args[0]})")
+    for check in [node for node in graph.nodes if is_size_check(node) and is_checked_on_the_device(node)]:
+        holds = _Rewriter(check).tensor(check.args[0])
+        check.target, check.args = _aten._assert_async.msg, (holds, _spelled(check.args[0]))
+
+
 def _erase_unused_numbers(graph: fx.Graph) -> None:
-    """With the range checks on them, which ExecuTorch would drop, but may first sort behind the output."""
-    unused: set[fx.Node] = set()
-    for node in graph.nodes:
-        if (node.target in _READS and only_asserts(node)) or not unused.isdisjoint(node.all_input_nodes):
-            unused.add(node)
     for node in reversed(graph.nodes):
-        if node in unused or (not node.users and (_is_runtime_number(node) or node.target in _ARITHMETIC)):
+        is_number = _is_runtime_number(node) or node.target in _ARITHMETIC
+        if is_number and not node.users:
             graph.erase_node(node)
 
 
@@ -153,7 +191,8 @@ def numbers_to_tensors(program: ExportedProgram) -> ExportedProgram:
             elif overload and isinstance(user.meta.get("val"), torch.Tensor):
                 for number in (number for number in numbers if isinstance(number.meta["val"], torch.SymFloat)):
                     user.replace_input_with(number, _Rewriter(user).own_item(number))
+        _checks_to_tensors(graph)
     if len(graph.nodes) != count:
         _erase_unused_numbers(graph)
-        program.graph_module.recompile()
+    program.graph_module.recompile()
     return program

@@ -4,7 +4,7 @@ import logging
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
@@ -12,23 +12,31 @@ from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.anchor import anchored, has_anchor, with_anchor
 from vkdelegate.backend.complex import split_complex
 from vkdelegate.backend.custom import CUSTOM_OPERATORS
+from vkdelegate.backend.edge_sizes import try_edge_sizes
+from vkdelegate.backend.examples import refuse_merged_inputs
+from vkdelegate.backend.guards import is_met_within_bounds, unseen_guards, with_guarded_inputs_in_use
 from vkdelegate.backend.linspace import truncate_linspace_ends
 from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
-from vkdelegate.backend.numbers import numbers_to_tensors
+from vkdelegate.backend.numbers import is_checked_on_the_device, numbers_to_tensors
 from vkdelegate.backend.preprocess import VkDelegate
 from vkdelegate.backend.sampling import simplify_sampling
+from vkdelegate.backend.saved_guards import restore_saved_guards
 from vkdelegate.backend.scalars import pin_scalar_dtypes
 from vkdelegate.backend.settings import Settings
-from vkdelegate.backend.state import make_mutations_explicit, tag_state
+from vkdelegate.backend.state import buffers_left, make_mutations_explicit, tag_state
 from vkdelegate.backend.translator import (
+    USER_NAME,
     Translator,
     aten_overload,
+    is_data_check,
     is_float_item,
     is_item,
     is_size,
+    is_size_check,
     module_path,
     only_asserts,
     operator_name,
@@ -49,12 +57,19 @@ KEPT_WHOLE = (
 )
 
 
+_BY_BOUNDS = "the bounds of a partition's input make it"
+_NOT_A_TENSOR = torch.SymInt | torch.SymFloat | torch.SymBool | None
+
+
 def kept_whole() -> list[torch._ops.OpOverload]:
     return [*KEPT_WHOLE, *CUSTOM_OPERATORS]
 
 
 def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
-    """The rewrites that must precede any decomposition, ExecuTorch's or PyTorch's own."""
+    """The checks and rewrites that must precede any decomposition, ExecuTorch's or PyTorch's own."""
+    refuse_merged_inputs(program)
+    restore_saved_guards(program)
+    try_edge_sizes(program)
     return truncate_linspace_ends(numbers_to_tensors(split_complex(program)))
 
 
@@ -73,8 +88,7 @@ class BasePartitioner(Partitioner):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._delegation = DelegationSpec(VkDelegate.__name__, settings.as_specs())
-        self._fp32_modules = settings.fp32_modules
+        self._settings = settings
         self._cpu_nodes: list[CpuNode] = []
 
     @property
@@ -83,8 +97,8 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = with_lowerable_operators(exported_program)
-        return make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program))))
+        program = with_guarded_inputs_in_use(with_lowerable_operators(exported_program))
+        return with_anchor(make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program)))))
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -97,15 +111,29 @@ class BasePartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         calls = [node for node in exported_program.graph.nodes if node.op == "call_function"]
         refusals = {node: reason for node in calls if (reason := self.refusal(node))}
-        tags = _group(exported_program.graph, refusals)
+        tags = anchored(exported_program, _group(exported_program.graph, refusals))
         for node, tag in tags.items():
             node.meta["delegation_tag"] = tag
+        for item in filter(is_item, calls):
+            item.meta[USER_NAME] = f"{item.args[0]}.item()"
         tag_constant_data(exported_program)
-        tag_state(exported_program, tags)
-        self._report(refusals)
-        for name in sorted(set(self._fp32_modules).difference(*map(modules_of, calls)) if self._fp32_modules else ()):
+        cpu_state = tag_state(exported_program, tags)
+        self._report(refusals, cpu_state)
+        for check in filter(is_size_check, refusals):
+            # Each new trace repeats the checks that were turned into tensors before the anchor was added.
+            if refusals[check] != _BY_BOUNDS and not (has_anchor(exported_program) and is_checked_on_the_device(check)):
+                _log.warning("Runs do not make this check, because %s: %s", refusals[check], check.args[1])
+        for guard in unseen_guards(exported_program.graph, tags):
+            _log.warning("Runs do not check the trace's guard %s. Lower it with to_edge_transform_and_lower", guard)
+        single = set(self._settings.fp32_modules)
+        for name in sorted(single.difference(*map(modules_of, calls)) if single else ()):
             _log.warning("No module of the program is named '%s', so fp32_modules keeps nothing for it", name)
-        return PartitionResult(exported_program, dict.fromkeys(tags.values(), self._delegation))
+        left = dict.fromkeys((*buffers_left(exported_program), *cpu_state))
+        signature = exported_program.graph_signature
+        arity = [len(signature.user_inputs), len(signature.user_outputs)]
+        settings = replace(self._settings, arity=arity, cpu_buffers=list(left), cpu_state=list(cpu_state))
+        delegation = DelegationSpec(VkDelegate.__name__, settings.as_specs())
+        return PartitionResult(exported_program, dict.fromkeys(tags.values(), delegation))
 
     def refusal(self, node: fx.Node) -> str | None:
         """Why `node` stays on the CPU, or None if it is delegated."""
@@ -113,16 +141,20 @@ class BasePartitioner(Partitioner):
         if isinstance(source, fx.Node):
             return self.refusal(source)
         try:
-            if _is_fraction(node) and is_size(node):
+            if is_size_check(node):
+                if is_checked_on_the_device(node):
+                    return "its number comes from data"
+                if is_met_within_bounds(node) and self._hands_over(node):
+                    return _BY_BOUNDS
+                return None if all(map(is_size, node.all_input_nodes)) else "its condition is not one of sizes alone"
+            if _is_step(node) and is_size(node):
                 return next(filter(None, map(self.refusal, node.users)), None)
             if is_size(node):
                 Translator().value(node)
                 return None
             if is_float_item(node) and len(node.users) == 1 and (user := next(iter(node.users))).op != "output":
                 return self.refusal(user)
-            if node.meta.get("val") is None or isinstance(
-                node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool
-            ):
+            if not is_data_check(node) and isinstance(node.meta.get("val"), _NOT_A_TENSOR):
                 return "it works on a number that is not a size"
             count = len(lower_node(Translator().node(node)))
         except UnsupportedError as error:
@@ -133,21 +165,29 @@ class BasePartitioner(Partitioner):
             return "the model uses a result that serves the backward pass"
         return None
 
-    def _report(self, refusals: Mapping[fx.Node, str]) -> None:
+    def _hands_over(self, check: fx.Node) -> bool:
+        """Whether a partition gets the number anyway. torch 2.11 needs its range checked before, to trace the call."""
+        items = [item for holds in check.all_input_nodes for item in holds.all_input_nodes if is_item(item)]
+        users = (user for item in items for user in item.users if isinstance(user.meta.get("val"), torch.Tensor))
+        return len(items) == 1 and not all(map(self.refusal, users))
+
+    def _report(self, refusals: Mapping[fx.Node, str], cpu_state: Mapping[str, str]) -> None:
         left = [
             CpuNode(node.name, operator_name(node), module_path(node), reason)
             for node, reason in refusals.items()
             if node.target is not operator.getitem
             and not (is_item(node) or only_asserts(node) or operator_name(node) == "executorch_call_delegate")
         ]
+        left += [CpuNode(name, "aten.copy_.default", name.rpartition(".")[0], why) for name, why in cpu_state.items()]
         self._cpu_nodes += left
         for node in left:
             place = f" in {node.module_path}" if node.module_path else ""
             _log.warning("%s (%s%s) stays on the CPU: %s", node.name, node.op, place, node.reason)
 
 
-def _is_fraction(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymFloat)
+def _is_step(node: fx.Node) -> bool:
+    """Whether it is a number that no partition can take as an input."""
+    return isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool | bool)
 
 
 def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
@@ -165,12 +205,13 @@ def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, st
         # ExecuTorch's operators cannot take a size from a delegate, so they compute those that they need.
         shared_sizes = {
             node
-            for node in filter(is_size, delegated)
+            for node in delegated
+            if is_size(node) or is_size_check(node)
             if any(
                 user.op != "output" and (user not in delegated or departures[user] != departures[node])
                 for user in node.users
             )
-            or any(_is_fraction(source) and source not in delegated for source in node.all_input_nodes)
+            or any(_is_step(source) and source not in delegated for source in node.all_input_nodes)
         }
         if not shared_sizes:
             return {node: f"vkdelegate{departures[node]}" for node in graph.nodes if node in delegated}

@@ -13,13 +13,17 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from vkdelegate.backend.guards import conditions_of
 from vkdelegate.backend.settings import Settings
+from vkdelegate.backend.state import check_sharing
 from vkdelegate.backend.stored_plans import compile_stored_plans
-from vkdelegate.backend.translator import Translator, is_size
-from vkdelegate.backend.weights import store_weight
+from vkdelegate.backend.translator import Translator, is_size, is_size_check
+from vkdelegate.backend.weights import may_be_halved, store_weight
+from vkdelegate.compiler.layer_weights import layer_weights
 from vkdelegate.serialization.errors import ExportError
-from vkdelegate.serialization.graph import MAX_NODES, Graph, Node, Value
+from vkdelegate.serialization.graph import MAX_NODES, Graph, Node, Value, WeightData
 from vkdelegate.serialization.payload import encode_payload
+from vkdelegate.serialization.substitution import substituted
 
 
 class VkDelegate(BackendDetails):
@@ -36,6 +40,7 @@ class VkDelegate(BackendDetails):
         """A buffer that any method mutates is state for all of them."""
         signatures = [program.graph_signature for programs in edge_programs.values() for program in programs]
         mutated = {name for signature in signatures for name in signature.buffers_to_mutate.values()}
+        check_sharing(edge_programs, {m: list(map(Settings.from_specs, specs)) for m, specs in compile_specs.items()})
         return {
             method: [_preprocess(program, specs, mutated) for program, specs in zip(programs, compile_specs[method])]
             for method, programs in edge_programs.items()
@@ -49,7 +54,7 @@ def _preprocess(program: ExportedProgram, specs: list[CompileSpec], mutated: Col
         raise ExportError(f"a partition has {len(graph.nodes):,} nodes, and the limit is {MAX_NODES:,}")
     if settings.external_file_bytes:
         store.externalize_pte_data(settings.external_file_bytes, "vulkan_constants")
-    payload = encode_payload(graph, compile_stored_plans(graph, settings))
+    payload = encode_payload(graph, compile_stored_plans(graph, settings), settings.arity)
     return PreprocessResult(payload, data_store_output=store.get_named_data_store_output())
 
 
@@ -75,6 +80,7 @@ def build_graph(
     tensors = {**program.state_dict, **program.constants}
     inputs: list[Value] = []
     weights: list[Value] = []
+    undecided: dict[Value, tuple[torch.Tensor, str | None]] = {}
     nodes: list[Node] = []
     for node in program.graph.nodes:
         if node in elsewhere:
@@ -95,9 +101,15 @@ def build_graph(
             else:
                 precision = "fp32" if any(map(settings.keeps_single, node.users)) else settings.precision
                 file = (node.meta.get("custom") or {}).get("delegate_constant_tag")
-                translator.values[node] = replace(value, data=store_weight(store, tensor, precision, file))
-                weights.append(translator.values[node])
-        elif node.op == "call_function" and node.target is not operator.getitem and not is_size(node):
+                is_open = precision == "fp16" and may_be_halved(tensor)
+                data = WeightData(node.name, value.dtype) if is_open else store_weight(store, tensor, precision, file)
+                translator.values[node] = weight = replace(value, data=data)
+                weights.append(weight)
+                if is_open:
+                    undecided[weight] = tensor, file
+        elif node.op == "call_function" and not (
+            node.target is operator.getitem or is_size(node) or is_size_check(node)
+        ):
             nodes.append(replace(translator.node(node), is_single=settings.keeps_single(node)))
 
     outputs: list[Value] = []
@@ -110,7 +122,8 @@ def build_graph(
         else:
             outputs.append(translator.value(result))
     values = dict.fromkeys((*inputs, *weights, *(result for node in nodes for result in node.results), *outputs))
-    return Graph(
+    conditions = conditions_of(program.graph, translator.sizes, elsewhere)
+    graph = Graph(
         settings.precision,
         translator.sizes.symbols,
         tuple(values),
@@ -119,4 +132,12 @@ def build_graph(
         tuple(outputs),
         tuple(updates.items()),
         settings.storage,
+        conditions,
+        tuple(translator.sizes.may_be_zero),
     )
+    halved = layer_weights(graph) if undecided else ()
+    stored = {
+        weight: store_weight(store, tensor, "fp16", file, weight in halved)
+        for weight, (tensor, file) in undecided.items()
+    }
+    return substituted(graph, new_data=lambda value: stored.get(value, value.data))

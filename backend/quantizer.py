@@ -39,14 +39,16 @@ def quantize_program(program: ExportedProgram, recipe: Recipe) -> None:
     if not layers:
         raise ExportError("quantize= found no linear or embedding layer in floating point. Leave it out, or use PT2E")
     replaced = dict.fromkeys(node.args[_WEIGHTS[node.target]] for node in layers)
-    stored: dict[tuple[int, bool], tuple[Any, ...]] = {}
+    stored: dict[tuple[Any, ...], tuple[Any, ...]] = {}
     for node in layers:
         weight, is_transposed = (
             program.state_dict[parameters[node.args[_WEIGHTS[node.target]].name]],
             node.target is _aten.addmm.default,
         )
-        if (key := (weight.data_ptr(), is_transposed)) not in stored:
-            stored[key] = _store_codes(program, node.name, weight.T.contiguous() if is_transposed else weight, recipe)
+        rows = weight.T if is_transposed else weight
+        # Tied layers share their codes. A transpose or a slice of a weight has its address too.
+        if (key := (rows.data_ptr(), rows.shape, rows.stride(), rows.dtype)) not in stored:
+            stored[key] = _store_codes(program, node.name, rows.contiguous(), recipe)
         _rewrite(node, stored[key], quantizes_input=recipe == "8da4w")
     for weight in (weight for weight in replaced if not weight.users):
         delete_constant_placeholder(program, weight)

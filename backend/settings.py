@@ -31,6 +31,10 @@ class Settings:
     compiler: str | None = None
     fp32_modules: list[str] = field(default_factory=list)
     external_file_bytes: int | None = None  # weights go to .ptd files of at most this size
+    # What the partitioner has found out about the method.
+    arity: list[int] = field(default_factory=list)  # its numbers of inputs and outputs
+    cpu_buffers: list[str] = field(default_factory=list)  # that the method reads, and leaves with ExecuTorch
+    cpu_state: list[str] = field(default_factory=list)  # those of them that it mutates
 
     def __post_init__(self) -> None:
         for name, kind in (("precision", Precision), ("storage", StorageKind)):

@@ -9,6 +9,7 @@ import numpy as np
 import sympy
 import torch
 
+from vkdelegate.backend.edge_sizes import lowest_size
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.symbolic import (
     Dim,
@@ -36,31 +37,35 @@ _EXAMPLE = "Dim('length', max=512)"
 class Sizes:
     def __init__(self) -> None:
         self._symbols: dict[sympy.Symbol, Symbol] = {}
+        self._unbounded: set[Symbol] = set()
+        self.may_be_zero: list[Symbol] = []
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         return tuple(self._symbols.values())
 
     def translate(self, size: int | torch.SymInt) -> Dim:
-        result = size if isinstance(size, int) else self._expression(size.node.expr, size.node.shape_env)
+        result = size if isinstance(size, int) else self.expression(size.node.expr, size.node.shape_env)
         if isinstance(result, Expr) and max(map(abs, bounds(result))) >= 1 << 31:
             raise UnsupportedError(f"the integer {size} may not fit in 32 bits; give it a bound, as in {_EXAMPLE}")
         return result
 
     def dimension(self, size: int | torch.SymInt) -> Dim:
         result = self.translate(size)
-        if any(atom.high == _NO_BOUND for atom in atoms(result)):
-            raise UnsupportedError(f"a dynamic size has no upper bound; give it one, as in {_EXAMPLE}")
+        if not self._unbounded.isdisjoint(atoms(result)):
+            raise UnsupportedError(
+                f"a dynamic size has no upper bound within {_NO_BOUND:,}; give it one, as in {_EXAMPLE}"
+            )
         return result
 
-    def _expression(self, expression: Any, environment: Any) -> Dim:
+    def expression(self, expression: Any, environment: Any) -> Dim:
         if expression.is_Integer:
             return int(expression)
         if expression.is_Symbol:
-            return self._symbol(expression, environment).expr
+            return self.symbol(expression, environment).expr
         if type(expression).__name__ in ("TruncToInt", "FloorToInt", "CeilToInt"):
             return self._rounded(expression, environment)
-        operands = [self._expression(operand, environment) for operand in expression.args]
+        operands = [self.expression(operand, environment) for operand in expression.args]
         match type(expression).__name__, operands:
             case "Add", _:
                 return total(operands)
@@ -84,11 +89,11 @@ class Sizes:
         divide, rounding = (ceil_div, np.ceil) if is_up else (operator.floordiv, np.floor)
         match type(real).__name__, real.args:
             case "IntTrueDiv", operands:
-                size, divisor = (self._expression(operand, environment) for operand in operands)
+                size, divisor = (self.expression(operand, environment) for operand in operands)
                 if lower(size) >= 0 and lower(divisor) > 0:
                     return divide(size, divisor)
             case ("Mul", [sympy.Float() as number, other]) | ("FloatTrueDiv", [other, sympy.Float() as number]):
-                size = self._expression(other.args[0] if type(other).__name__ == "ToFloat" else other, environment)
+                size = self.expression(other.args[0] if type(other).__name__ == "ToFloat" else other, environment)
                 scale, (low, high) = operator.mul if real.is_Mul else operator.truediv, bounds(size)
                 if low >= 0 and high - low < _MOST_SIZES_CHECKED and number > 0:
                     ratio = Fraction(scale(1, float(number))).limit_denominator(_LARGEST_DENOMINATOR)
@@ -99,14 +104,19 @@ class Sizes:
                         return divide(size * ratio.numerator, ratio.denominator)
         raise UnsupportedError(f"the size {expression} is not integer arithmetic; write it with * and //")
 
-    def _symbol(self, symbol: sympy.Symbol, environment: Any) -> Symbol:
+    def symbol(self, symbol: sympy.Symbol, environment: Any) -> Symbol:
         if not symbol.is_integer:
             raise UnsupportedError("it works on a number that is not a size")
         if symbol not in self._symbols:
             known = environment.var_to_range[symbol]
-            low, high = int(max(known.lower, -_NO_BOUND)), int(min(known.upper, _NO_BOUND))
-            # torch traces as if an input's sizes were at least 2, yet lets the program run with 1.
-            if low == 2 and not environment.is_unbacked_symint(symbol):
-                low = 1
-            self._symbols[symbol] = Symbol(f"s{len(self._symbols)}", low, high)
+            low = int(max(known.lower, -_NO_BOUND))
+            is_from_two = low == 2 and not environment.is_unbacked_symint(symbol)
+            if is_from_two:
+                low = max(lowest_size(symbol, environment), 1)
+            high = int(min(known.upper, _NO_BOUND))
+            self._symbols[symbol] = new = Symbol(f"s{len(self._symbols)}", low, high)
+            if high < known.upper:
+                self._unbounded.add(new)
+            if is_from_two and lowest_size(symbol, environment) == 0:
+                self.may_be_zero.append(new)
         return self._symbols[symbol]

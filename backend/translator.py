@@ -13,6 +13,8 @@ from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, MAX_RANK, Argument, Node, Value
 
+USER_NAME = "vkdelegate_name"
+
 
 def aten_overload(node: fx.Node) -> torch._ops.OpOverload | None:
     """The operator that `node` calls, without the edge dialect's wrapper."""
@@ -35,8 +37,21 @@ def is_size(node: fx.Node) -> bool:
     overload = aten_overload(node)
     reads_data = overload is not None and "sym_" not in str(overload) and overload.namespace != "executorch_prim"
     kind = type(node.meta.get("val"))
-    is_step = kind is torch.SymFloat and all(map(is_size, node.users))
+    is_step = kind in (torch.SymFloat, torch.SymBool, bool) and all(is_size(x) or is_size_check(x) for x in node.users)
     return node.op != "output" and (kind in (torch.SymInt, int) or is_step) and not reads_data
+
+
+def is_size_check(node: fx.Node) -> bool:
+    return aten_overload(node) is torch.ops.aten._assert_scalar.default
+
+
+def is_data_check(node: fx.Node) -> bool:
+    return aten_overload(node) is torch.ops.aten._assert_async.msg
+
+
+def user_name(node: fx.Node) -> str:
+    """What messages call it."""
+    return str(node.meta.get(USER_NAME, node.name))
 
 
 def is_item(node: fx.Node) -> bool:
@@ -49,7 +64,7 @@ def is_float_item(node: fx.Node) -> bool:
 
 
 def only_asserts(node: fx.Node) -> bool:
-    """ExecuTorch removes such a node after partitioning."""
+    """Whether its result serves nothing but checks."""
     return operator_name(node).startswith("aten._assert") or (bool(node.users) and all(map(only_asserts, node.users)))
 
 
@@ -74,7 +89,7 @@ class Translator:
             elif is_float_item(node):
                 self.values[node] = Value(node.name, self.value(node.all_input_nodes[0]).dtype, ())
             else:
-                self.values[node] = self._describe(node.name, node.meta.get("val"))
+                self.values[node] = self._describe(user_name(node), node.meta.get("val"))
         return self.values[node]
 
     def node(self, node: fx.Node) -> Node:
@@ -89,7 +104,10 @@ class Translator:
             is_omitted = position >= len(node.args) and declared.name not in node.kwargs
             arguments[declared.name] = self._argument(declared.default_value if is_omitted else given)
         example = node.meta.get("val")
-        if isinstance(example, list | tuple):
+        results: tuple[Value, ...]
+        if is_data_check(node):
+            results = (Value(node.name, "int32", ()),)
+        elif isinstance(example, list | tuple):
             results = tuple(self._describe(f"{node.name}.{number}", item) for number, item in enumerate(example))
             self._results[node] = results
         else:

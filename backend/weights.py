@@ -12,17 +12,21 @@ from vkdelegate.serialization.graph import Precision, WeightData
 _ALIGNMENT = 16
 
 
+def may_be_halved(tensor: torch.Tensor) -> bool:
+    """Vectors (biases, statistics, frequencies) are tiny, and sensitive to rounding."""
+    return tensor.dtype == torch.float32 and sum(size > 1 for size in tensor.shape) > 1
+
+
 def store_weight(
-    store: NamedDataStore, tensor: torch.Tensor, precision: Precision, file: str | None = None
+    store: NamedDataStore, tensor: torch.Tensor, precision: Precision, file: str | None = None, is_halved: bool = False
 ) -> WeightData:
     """`file` names a .ptd to store it in instead."""
     tensor = tensor.detach().cpu()
     exceeds_half = False
     if precision == "fp16" and tensor.dtype == torch.float32 and tensor.numel():
         exceeds_half = bool(tensor.nan_to_num(0.0, 0.0, 0.0).abs().max() > HALF_MAX)
-        # Vectors (biases, statistics, frequencies) are tiny, and sensitive to rounding.
-        if sum(size > 1 for size in tensor.shape) > 1 and not exceeds_half:
-            tensor = tensor.half()
+    if is_halved and not exceeds_half:
+        tensor = tensor.half()
     dtype = dtype_name(tensor.dtype)
     if dtype == "int8" and tensor.numel() and tensor.min() >= -8 and tensor.max() <= 7:
         nibbles = torch.nn.functional.pad(tensor.flatten(), (0, tensor.numel() % 2)) & 15

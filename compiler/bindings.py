@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from vkdelegate.compiler.images import ImageAccess, Images
-from vkdelegate.compiler.ir import Tensor
+from vkdelegate.compiler.ir import Scatter, Tensor, Update
 from vkdelegate.compiler.layout import Storage, Storages, page_bytes, pages
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.plan import Role
@@ -26,10 +26,17 @@ class Bindings:
     """Resources are named by their number, so that equal layers give equal source and no model text enters it."""
 
     def __init__(
-        self, storages: Storages, written: Iterable[Tensor], symbols: Sequence[Symbol], target: Target, images: Images
+        self,
+        storages: Storages,
+        written: Iterable[Tensor],
+        symbols: Sequence[Symbol],
+        faults: Sequence[str],
+        target: Target,
+        images: Images,
     ) -> None:
         self.features: set[str] = set()
         self.uses_longs = False
+        self._faults = faults
         self._storages, self._symbols, self._target, self._images = storages, symbols, target, images
         self._written: set[Resource] = {*written, Role.FAULT}
         self._numbers: dict[Binding, int] = {}
@@ -61,8 +68,16 @@ class Bindings:
     def size(self, symbol: Symbol) -> str:
         return f"{self._array(Binding(Role.SIZES), 'int')}[{self._symbols.index(symbol)}]"
 
-    def fault(self) -> str:
-        return f"{self._array(Binding(Role.FAULT), 'uint')}[0]"
+    def fail(self, fault: str) -> str:
+        """A statement that fails the run."""
+        return f"{self._array(Binding(Role.FAULT), 'uint')}[0] = {self._faults.index(fault) + 1}u;"
+
+    def _sparing_state(self, tensor: Tensor, statement: str) -> str:
+        """A run that has failed leaves state alone; see Fault in plan.fbs."""
+        if not self._faults or not isinstance(tensor, Update | Scatter):
+            return statement
+        words = self._array(Binding(Role.FAULT), "uint")
+        return f"if ({words}[0] == 0u) {{ {words}[1] = 1u; {statement} }}"
 
     def read(self, tensor: Tensor, element: str, at: str) -> str:
         """An expression for entry `at` of the tensor's memory, seen as an array of `element`."""
@@ -95,10 +110,10 @@ class Bindings:
     def _write(self, tensor: Tensor, element: str, size: float, statement: str, at: str, kind: str, value: str) -> str:
         arrays = self._arrays(tensor, element)
         if len(arrays) == 1:
-            return statement.format(array=arrays[0], at=at, value=value)
+            return self._sparing_state(tensor, statement.format(array=arrays[0], at=at, value=value))
         body = self._by_page(arrays, size, statement)
         self._declarations[f"write_{arrays[0]}"] = f"void write_{arrays[0]}(int at, {kind} value) {{\n{body}\n}}"
-        return f"write_{arrays[0]}({at}, {value});"
+        return self._sparing_state(tensor, f"write_{arrays[0]}({at}, {value});")
 
     def _by_page(self, arrays: Sequence[str], entry_bytes: float, statement: str) -> str:
         entries = int(page_bytes(self._target) / entry_bytes)

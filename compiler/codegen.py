@@ -23,8 +23,11 @@ class RenderedKernel:
     work: int
 
 
-def render_kernel(job: Job, variant: Variant, symbols: Sequence[Symbol], images: Images) -> RenderedKernel:
-    bindings = Bindings(job.storages, (write.tensor for write in job.kernel.writes), symbols, job.target, images)
+def render_kernel(
+    job: Job, variant: Variant, symbols: Sequence[Symbol], faults: Sequence[str], images: Images
+) -> RenderedKernel:
+    written = (write.tensor for write in job.kernel.writes)
+    bindings = Bindings(job.storages, written, symbols, faults, job.target, images)
     hooks = Hooks(job.kernel, bindings)
     launch = family_of(job.kernel).launch(job, variant, hooks)
     defines = {name: value if isinstance(value, str) else hooks.size(value) for name, value in launch.constants.items()}

@@ -18,10 +18,11 @@ from vkdelegate.compiler.scalar import (
     Result,
     Scalar,
     Select,
+    constant,
     simplify_mask,
 )
 from vkdelegate.serialization.dtypes import BITS, INTEGERS
-from vkdelegate.serialization.symbolic import Atom, Dim, Minimum, Quotient, Symbol, lower
+from vkdelegate.serialization.symbolic import Atom, Dim, Expr, Minimum, Quotient, Symbol, lower
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal, pack_words
 from vkdelegate.shaders.operations import cast_spelling, spelling
 
@@ -29,7 +30,14 @@ _WORD_TYPES = {1: "uint", 2: "uvec2", 4: "uvec4"}
 
 
 def spell(dim: Dim, name_atom: Callable[[Atom], str]) -> str:
-    return str(dim) if isinstance(dim, int) else dim.spell(name_atom)
+    """In 32-bit arithmetic, which wraps around, so that terms too large for it still cancel."""
+
+    def wrapped(number: int) -> int:
+        return int(constant(number, "int32").value)
+
+    if isinstance(dim, int):
+        return str(wrapped(dim))
+    return Expr({monomial: wrapped(factor) for monomial, factor in dim.terms.items()}).spell(name_atom)
 
 
 def spell_atom(atom: Atom, bindings: Bindings, name_atom: Callable[[Atom], str]) -> str:
@@ -167,7 +175,7 @@ class FunctionBody:
                 return f"code_to_float({word}, {part}, {BITS[self._bindings.storage(codes.tensor).dtype]})"
             case Op(dtype, "cast", (operand,)):
                 return cast_spelling(operand.dtype, dtype).format(self._value(operand))
-            case Op(_, "after", arguments):
+            case Op(_, "after" | "unrounded", arguments):
                 return [self._value(argument) for argument in arguments][-1]
             case Op(dtype, name, arguments):
                 text = str(spelling(name, arguments[-1].dtype)).format(*map(self._value, arguments))
@@ -180,8 +188,8 @@ class FunctionBody:
         size = size.format(self._index(node.size))
         is_negative = f"is_less({value}, {kind}(0))"
         is_inside = f"!{is_negative} && is_less({value}, {size})"
-        if node.faults:
-            statement = self._if(node.mask, f"if (!({is_inside})) {self._bindings.fault()} = 1u;")
+        if node.fault:
+            statement = self._if(node.mask, f"if (!({is_inside})) {self._bindings.fail(node.fault)}")
             (self._loop if self._varies(node) else self._before).append(statement)
         return f"{is_inside} ? int({value}) : {is_negative} ? 0 : {self._index(node.size - 1)}"
 

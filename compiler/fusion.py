@@ -7,6 +7,7 @@ from functools import cached_property
 from vkdelegate.compiler.inlining import RESERVED_BINDINGS, Stage
 from vkdelegate.compiler.inversion import invert
 from vkdelegate.compiler.ir import (
+    Check,
     Field,
     Matvec,
     Output,
@@ -22,7 +23,7 @@ from vkdelegate.compiler.ir import (
     unflatten,
 )
 from vkdelegate.compiler.layout import Storages, bindings_for, turned_axes
-from vkdelegate.compiler.scalar import Load, Result, Scalar, as_dim, loads, rewrite, walk
+from vkdelegate.compiler.scalar import Clamped, Load, Result, Scalar, as_dim, loads, rewrite, walk
 from vkdelegate.serialization.symbolic import Dim
 from vkdelegate.serialization.target import Target
 
@@ -59,6 +60,12 @@ class Kernel:
     def epilogue_nodes(self) -> int:
         return sum(1 for _ in walk(*(write.value for write in self.writes)))
 
+    @property
+    def faults(self) -> list[str]:
+        """The messages with which it may fail a run."""
+        bodies = (*(item.body for stage in self.stages for item in stage.fields), *(w.value for w in self.writes))
+        return [node.fault for node in walk(*bodies) if isinstance(node, Clamped) and node.fault]
+
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
         addresses = self.root.fields[1:] if isinstance(self.root.tensor, Scatter) else ()
@@ -85,7 +92,7 @@ def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[Ke
     live = []
     for kernel in reversed(kernels.values()):
         writes = tuple(
-            w for w in kernel.writes if w.tensor in needed or isinstance(w.tensor, Output | Update | Scatter)
+            w for w in kernel.writes if w.tensor in needed or isinstance(w.tensor, Output | Check | Update | Scatter)
         )
         if writes:
             live.append(replace(kernel, writes=writes))

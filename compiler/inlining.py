@@ -23,12 +23,12 @@ from vkdelegate.compiler.ir import (
 from vkdelegate.compiler.layout import Storage, bindings_for, filled_load, is_vector_view, natural_order
 from vkdelegate.compiler.precision import HalfPolicy
 from vkdelegate.compiler.scalar import Const, Load, Op, Scalar, Select, loads, rewrite, walk
-from vkdelegate.serialization.symbolic import Shape, atoms, product, upper
+from vkdelegate.serialization.symbolic import Dim, Shape, atoms, has_32_bit_terms, product, upper
 from vkdelegate.serialization.target import Target
 
 _MAX_INLINED_NODES = 96
 _MAX_REPEATED_NODES = 24
-_MAX_VIEW_ATOMS = 48
+_MAX_INDEX_TERMS = 64
 RESERVED_BINDINGS = 2  # for the sizes and the fault flag
 
 
@@ -53,6 +53,11 @@ def _is_view(body: Scalar) -> bool:
     # Negation is exact and free, and rotary embeddings concatenate it.
     body = body.arguments[0] if isinstance(body, Op) and body.name == "neg" else body
     return isinstance(body, Load) and not body.children
+
+
+def _is_modest(index: Dim) -> bool:
+    """Each view in a chain multiplies an index's length and range, until storing a tensor starts both afresh."""
+    return isinstance(index, int) or (index.length <= _MAX_INDEX_TERMS and has_32_bit_terms(index))
 
 
 class Inliner:
@@ -145,9 +150,7 @@ class Inliner:
         if isinstance(tensor, Rows):
             return is_vector_view(values, row_alignment(tensor), self.storages)
         nodes = list(walk(values.body))
-        if sum(len(atoms(dim)) for node in nodes for dim in node.dims if not node.operands) > _MAX_VIEW_ATOMS * len(
-            nodes
-        ):
+        if not all(_is_modest(dim) for node in nodes for dim in node.dims):
             return False
         if _is_view(values.body):
             return True

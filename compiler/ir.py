@@ -149,6 +149,11 @@ class Tap(Output):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Check(Kept):
+    """Computed in every run though nothing reads it, because it may fail the run."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Update(Kept):
     """Overwrites `state`, after everything else has read it."""
 
@@ -222,12 +227,14 @@ class Scoring:
     is_causal: bool
     window: int = 0  # if not 0, a query sees only this many keys, up to its own
     softcap: float = 0.0  # if not 0, scores are squeezed into this range by tanh
+    chunk: int = 0  # if not 0, the keys fall into chunks of this many, and a query sees only its own
+    has_sinks: bool = False  # each head has one more score, which takes its share of the weight and has no value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Tensor):
     """Gives [batch, query, head, size]. The fields are queries, keys and values, the first query's position among
-    the keys, and perhaps a bias. All but that position are [batch, head, ...]."""
+    the keys, perhaps a bias, and perhaps each head's sink. The first three and the bias are [batch, head, ...]."""
 
     scoring: Scoring
 

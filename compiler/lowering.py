@@ -6,7 +6,7 @@ from typing import Any
 
 from vkdelegate.compiler import ops
 from vkdelegate.compiler.executorch_vulkan import operators  # noqa: F401
-from vkdelegate.compiler.ir import Kept, Output, Scatter, Source, Tensor, Update, pointwise, topological_order
+from vkdelegate.compiler.ir import Check, Kept, Output, Scatter, Source, Tensor, Update, pointwise, topological_order
 from vkdelegate.compiler.ops.common import convert, expand, full
 from vkdelegate.compiler.ops.custom import lower_custom
 from vkdelegate.compiler.ops.in_place import IN_PLACE
@@ -21,9 +21,15 @@ class Lowered:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Output, ...]
     updates: tuple[Tensor, ...]
+    checks: tuple[Check, ...]
     states: tuple[Source, ...]
     tensors: dict[Value, Tensor]
     origins: dict[Tensor, Node]
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """All that a run must compute."""
+        return (*self.outputs, *self.updates, *self.checks)
 
 
 def source(value: Value) -> Source:
@@ -71,7 +77,7 @@ def lower(graph: Graph) -> Lowered:
     writable = set(states.values())
     while True:
         lowered = _lower(graph, states, writable)
-        used = topological_order((*lowered.outputs, *lowered.updates))
+        used = topological_order(lowered.results)
         conflicts = {
             states[tensor.state]
             for tensor in used
@@ -109,4 +115,5 @@ def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tenso
     updates = tuple(update(state, tensors[value]) for state, value in graph.updates if value is not state)
     outputs = tuple(output(number, value) for number, value in enumerate(graph.outputs))
     inputs = tuple(tensors[value] for value in graph.inputs)
-    return Lowered(inputs, outputs, updates, tuple(states.values()), tensors, origins)
+    checks = tuple(tensor for tensor in origins if isinstance(tensor, Check))
+    return Lowered(inputs, outputs, updates, checks, tuple(states.values()), tensors, origins)

@@ -82,14 +82,18 @@ class Hazards:
         self._range_of = range_of
         self._read: dict[int, list[Range]] = {}
         self._written: dict[int, list[Range]] = {}
+        self._may_have_failed = False
 
     def enter(self, wave: Sequence[Kernel]) -> bool:
         """Note what the wave touches, and say whether it must wait for those before it."""
         reads = [self._range_of(tensor) for kernel in wave for tensor in kernel.reads]
         writes = [self._range_of(write.tensor) for kernel in wave for write in kernel.writes]
         needs_barrier = _overlap((*reads, *writes), self._written) or _overlap(writes, self._read)
+        # State is written only once every earlier check has passed.
+        needs_barrier |= self._may_have_failed and any(isinstance(k.root.tensor, Update | Scatter) for k in wave)
         if needs_barrier:
-            self._read, self._written = {}, {}
+            self._read, self._written, self._may_have_failed = {}, {}, False
+        self._may_have_failed |= any(kernel.faults for kernel in wave)
         for ranges, pending in ((reads, self._read), (writes, self._written)):
             for item in ranges:
                 pending.setdefault(item.buffer, []).append(item)

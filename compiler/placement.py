@@ -11,7 +11,7 @@ from vkdelegate.compiler.ir import Output, Scatter, Source, Tensor, Update
 from vkdelegate.compiler.layout import Storages, page_bytes, pages
 from vkdelegate.compiler.memory import allocate, lifetimes
 from vkdelegate.serialization.files import digest
-from vkdelegate.serialization.plan import Buffer, Range, Role
+from vkdelegate.serialization.plan import FAULT_BYTES, Buffer, Range, Role
 from vkdelegate.serialization.target import Target
 
 _SOURCE_ROLES = {"input": Role.INPUT, "weight": Role.WEIGHT, "state": Role.STATE}
@@ -28,7 +28,7 @@ class Placement:
     def whole(self, resource: Resource) -> Range:
         if resource not in self._ranges:
             if isinstance(resource, Role):
-                placed = self._new(Buffer(resource, 4 * self._symbol_count if resource == Role.SIZES else 4))
+                placed = self._new(Buffer(resource, 4 * self._symbol_count if resource == Role.SIZES else FAULT_BYTES))
             elif isinstance(resource, Source):
                 key = resource.value.data.key if resource.value.data else ""
                 name = resource.value.name if resource.kind == "state" else ""

@@ -1,5 +1,6 @@
 """Runs the passes in order, and assembles their results into a plan."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from vkdelegate.compiler.lowering import Lowered, lower
 from vkdelegate.compiler.memory import Hazards, schedule
 from vkdelegate.compiler.placement import Placement, activations
 from vkdelegate.compiler.precision import HalfPolicy
-from vkdelegate.compiler.rewrites import single_step
+from vkdelegate.compiler.special_cases import empty_cases, single_step
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import MAX_ELEMENTS, Graph, Value
 from vkdelegate.serialization.plan import Dispatch, Plan, Port, Shader
@@ -35,8 +36,12 @@ def compile_plans(
     graph: Graph, target: Target, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess
 ) -> tuple[Plan, ...]:
     """The plans that together serve `graph`; see Plans in plan.fbs."""
-    graphs = filter(None, (single_step(graph), graph))
-    return tuple(Planner(item, target).plan(toolchain, progress, choose) for item in graphs)
+    planners = []
+    for empty in empty_cases(graph):
+        with contextlib.suppress(UnsupportedError):  # such as the first of no elements, which PyTorch refuses too
+            planners.append(Planner(empty, target))
+    planners += [Planner(item, target) for item in filter(None, (single_step(graph), graph))]
+    return tuple(planner.plan(toolchain, progress, choose) for planner in planners)
 
 
 def _inlined(
@@ -44,8 +49,8 @@ def _inlined(
 ) -> tuple[Lowered, list[Tensor], Inliner]:
     """Norms are first folded. One whose input turns out to need single precision then gets its own kernel."""
     lowered = lower(with_folded_norms(graph, target, unfolded))
-    order = topological_order((*lowered.inputs, *lowered.states, *lowered.outputs, *lowered.updates))
-    policy = HalfPolicy(graph.precision, (tensor for tensor, node in lowered.origins.items() if node.is_single))
+    order = topological_order((*lowered.inputs, *lowered.states, *lowered.results))
+    policy = HalfPolicy(graph.precision, order, (tensor for tensor, node in lowered.origins.items() if node.is_single))
     inliner = Inliner(order, policy, target)
     lossy = {lowered.origins[stage.tensor].results[0] for stage in inliner.stages if is_lossy(stage, inliner.storages)}
     return _inlined(graph, target, unfolded | lossy) if lossy else (lowered, order, inliner)
@@ -66,6 +71,7 @@ class Planner:
         if taps:
             self._add_taps(taps, inliner, set(order), kernels)
             kernels = self._fuse(inliner)
+        self._faults = tuple(dict.fromkeys(fault for kernel in kernels for fault in kernel.faults))
         self.setup_waves = schedule([kernel for kernel in kernels if kernel.root.is_constant])
         self.waves = schedule([kernel for kernel in kernels if not kernel.root.is_constant])
 
@@ -140,7 +146,19 @@ class Planner:
             Shader(str(kernel.variant), binary, kernel.kinds, target.subgroup_size * ("subgroups" in kernel.features))
             for kernel, binary in zip(distinct.values(), toolchain.compile(list(distinct), progress))
         )
-        plan = Plan(target, graph.symbols, tuple(placement.buffers), inputs, outputs, shaders, setup, runs)
+        plan = Plan(
+            target,
+            graph.symbols,
+            tuple(placement.buffers),
+            inputs,
+            outputs,
+            shaders,
+            setup,
+            runs,
+            graph.conditions,
+            self._faults,
+            changes_state=bool(self.lowered.updates),
+        )
         return replace(plan, needs=_measured_needs(plan, target))
 
     def _render(self, job: Job, choose: Chooser, images: Images) -> RenderedKernel:
@@ -154,7 +172,7 @@ class Planner:
         candidates = family_of(kernel).candidates(job)
         if not candidates:
             raise UnsupportedError(f"no kernel for {self.label(kernel)} fits this device's limits")
-        rendered = render_kernel(job, choose(job, candidates), self.graph.symbols, images)
+        rendered = render_kernel(job, choose(job, candidates), self.graph.symbols, self._faults, images)
         if missing := sorted(rendered.features.difference(self.target.features)):
             needs = " and ".join(f"{FEATURES[feature]} ({feature})" for feature in missing)
             raise UnsupportedError(f"{self.label(kernel)} needs {needs}, which this device lacks")

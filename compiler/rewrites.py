@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from vkdelegate.serialization import symbolic
 from vkdelegate.serialization.graph import Argument, Graph, Node, Value
-from vkdelegate.serialization.symbolic import Dim, Expr
 
 
 def with_rms_norms(graph: Graph) -> Graph:
@@ -54,38 +52,3 @@ def with_rms_norms(graph: Graph) -> Graph:
         return node
 
     return replace(graph, nodes=tuple(map(recognized, graph.nodes)))
-
-
-def single_step(graph: Graph) -> Graph | None:
-    """A model with state and one dynamic size is a decoder of some kind, and mostly runs with that size at 1."""
-    symbols = {atom for value in graph.inputs for size in value.shape for atom in symbolic.atoms(size)}
-    if not graph.updates or len(graph.symbols) != 1 or symbols != set(graph.symbols):
-        return None
-    if not graph.symbols[0].low <= 1 < graph.symbols[0].high:
-        return None
-
-    def size(dim: Dim) -> Dim:
-        return symbolic.evaluate(dim, {graph.symbols[0]: 1})
-
-    def argument(given: Argument) -> Argument:
-        if isinstance(given, tuple):
-            return tuple(map(argument, given))
-        return values[given] if isinstance(given, Value) else size(given) if isinstance(given, Expr) else given
-
-    def node(old: Node) -> Node:
-        arguments = {name: argument(given) for name, given in old.arguments.items()}
-        return replace(old, arguments=arguments, results=tuple(map(values.__getitem__, old.results)))
-
-    values = {
-        old: replace(old, shape=tuple(map(size, old.shape)), equals=None if old.equals is None else size(old.equals))
-        for old in graph.values
-    }
-    return replace(
-        graph,
-        symbols=(),
-        values=tuple(values.values()),
-        nodes=tuple(map(node, graph.nodes)),
-        inputs=tuple(map(values.__getitem__, graph.inputs)),
-        outputs=tuple(map(values.__getitem__, graph.outputs)),
-        updates=tuple((values[state], values[value]) for state, value in graph.updates),
-    )

@@ -14,6 +14,7 @@ import numpy as np
 
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, ITEMSIZE, NUMPY_DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
+from vkdelegate.serialization.plan import INDEX_FAULT
 from vkdelegate.serialization.symbolic import Atom, Dim, Expr, at_least, atoms, replace, upper
 from vkdelegate.shaders.operations import PREDICATES, spelling
 
@@ -205,11 +206,11 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Clamped(Scalar):
-    """An integer forced into [0, size). With `faults`, one that was outside fails the run, where `mask` holds."""
+    """An integer forced into [0, size). One that was outside fails the run with `fault`, if any, where `mask` holds."""
 
     value: Scalar
     size: Dim
-    faults: bool
+    fault: str | None
     mask: Mask
 
     @cached_property
@@ -298,11 +299,21 @@ def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
     return Op(dtype, "where", (cast(condition, "bool"), cast(if_true, dtype), cast(if_false, dtype)))
 
 
+def unrounded(value: Scalar) -> Scalar:
+    """The same value, whose sources stay single under `precision="fp16"`."""
+    return Op(value.dtype, "unrounded", (value,))
+
+
 def lookup(value: Scalar, size: Dim, faults: bool = True) -> Dim:
     """Use an integer as a position along an axis of `size` elements."""
     if isinstance(value, Const) and value.value >= 0 and at_least(size - 1, int(value.value)):
         return int(value.value)
-    return Lookup(Clamped("int32", value, size, faults, ())).expr
+    return Lookup(Clamped("int32", value, size, INDEX_FAULT if faults else None, ())).expr
+
+
+def require(condition: Scalar, fault: str) -> Scalar:
+    """Fails the run with that message unless `condition` holds."""
+    return Clamped("int32", cast(~condition, "int32"), 1, fault, ())
 
 
 def within(index: Dim, size: Dim) -> tuple[Dim, Dim]:
@@ -386,7 +397,7 @@ def rewrite(
                 if guard is None:
                     return constant(0, node.dtype)
                 if isinstance(node, Clamped):
-                    return Clamped(node.dtype, visit(node.value), node.size, node.faults, guard)
+                    return Clamped(node.dtype, visit(node.value), node.size, node.fault, guard)
                 load = Load(node.dtype, node.tensor, dims(node.index), guard)
                 return on_load(load) if on_load else load
         return node

@@ -9,7 +9,7 @@ from torch import fx
 from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import TargetNames, make_settings
-from vkdelegate.backend.translator import is_size, operator_name
+from vkdelegate.backend.translator import is_data_check, is_size, is_size_check, operator_name
 from vkdelegate.partitioner.compile_options import with_compile_options
 from vkdelegate.serialization.graph import Precision, StorageKind
 from vkdelegate.shaders.discovery import Compiler
@@ -52,7 +52,7 @@ class VulkanPartitioner(BasePartitioner):
         self._blocked_modules, self._allowed_modules = _names(nn_module_blocklist), _names(nn_module_allowlist)
 
     def refusal(self, node: fx.Node) -> str | None:
-        if node.target is not operator.getitem and not is_size(node):
+        if not (node.target is operator.getitem or is_size(node) or is_size_check(node) or is_data_check(node)):
             operators, modules = set(_operators_of(node)), set(modules_of(node))
             modules |= _parts_of_class_names(node, (*(self._blocked_modules or ()), *(self._allowed_modules or ())))
             for kind, names, blocked, allowed in (

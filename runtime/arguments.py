@@ -1,12 +1,12 @@
 """Checks the arrays of a run against a plan's inputs, and finds the dynamic sizes from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.loans import claim
+from vkdelegate.serialization.conditions import Condition
 from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.plan import Parameter
@@ -56,27 +56,6 @@ def _converted(array: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
     return converted
 
 
-def deliver(results: Sequence[NDArray[Any]], out: Sequence[NDArray[Any]] | None) -> list[NDArray[Any]]:
-    """Arrays that the caller owns: new ones, or those in `out`."""
-    if out is None:
-        return list(map(claim, results))
-    if isinstance(out, np.ndarray) or len(out) != len(results):
-        raise InputError(f"out must be a list of {len(results)} array(s), such as the result of an earlier run")
-    for number, (target, result) in enumerate(zip(out, results)):
-        is_alike = isinstance(target, np.ndarray) and (target.dtype, target.shape) == (result.dtype, result.shape)
-        if not is_alike or not target.flags.writeable:
-            raise InputError(f"out[{number}] must be a writable array of {describe(str(result.dtype), result.shape)}")
-        target[...] = result
-    return list(out)
-
-
-def write_back(results: Sequence[NDArray[Any]], mutated: Sequence[Any]) -> None:
-    """Give each of the caller's arrays its new value. Those are copied first, as one may be another of the arrays."""
-    for target, value in list(zip(map(np.asarray, mutated), map(np.array, results))):
-        if target.flags.writeable:
-            target[...] = value
-
-
 def _mismatch(name: str, dtype: str, shape: Shape, array: NDArray[Any]) -> str:
     return f"input '{name}' must be {describe(dtype, shape)}, but is {describe(str(array.dtype), array.shape)}"
 
@@ -107,6 +86,22 @@ def solve_sizes(ports: Sequence[Parameter], arrays: Sequence[NDArray[Any]]) -> d
             agreement = f"must be {evaluate(size, sizes)} to agree with {' and '.join(others)}"
             raise InputError(f"{problem}. Its size {actual} {agreement}" if others else problem)
     return sizes
+
+
+def check_conditions(
+    conditions: Iterable[Condition],
+    sizes: Mapping[Atom, int],
+    ports: Sequence[Parameter],
+    arrays: Sequence[NDArray[Any]],
+) -> None:
+    for condition in (condition for condition in conditions if evaluate(condition.margin, sizes) < 0):
+        symbols = atoms(condition.margin)
+        found = [
+            f"'{port.name}' is {describe(port.dtype, array.shape) if port.equals is None else int(array)}"
+            for port, array in zip(ports, arrays)
+            if any(symbols & atoms(size) for size in (*port.shape, port.equals or 0))
+        ]
+        raise InputError(f"the model, as it was exported, requires {condition.text}, but {' and '.join(found)}")
 
 
 def _solve(size: Dim, unknown: Sequence[Atom], actual: int) -> dict[Atom, int] | None:

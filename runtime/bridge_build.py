@@ -5,13 +5,12 @@ import importlib.util
 import os
 import shlex
 import subprocess
-import tempfile
 from importlib import resources
 from pathlib import Path
 
 from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
-from vkdelegate.serialization.files import digest
+from vkdelegate.serialization.files import digest, temporary_folder
 
 
 def _executorch_library() -> Path:
@@ -46,7 +45,7 @@ def load_bridge() -> ctypes.CDLL:
     source = (resources.files("vkdelegate.runtime") / "bridge.cpp").read_text("utf-8")
     status = library.stat()
     key = digest(source, f"{library}:{status.st_size}:{status.st_mtime_ns}")
-    with tempfile.TemporaryDirectory(prefix="vkdelegate-") as folder:
+    with temporary_folder() as folder:
         built = Path(folder, "bridge.so")
         if stored := read_cache("bridge", key):
             built.write_bytes(stored)

@@ -29,15 +29,21 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """jinja2's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
 def render_chat(model: TextModel, messages: Messages) -> str:
     if not model.chat_template:
         raise InputError("the model has no chat template. Give the prompt as plain text, without chat")
     extensions = ["jinja2.ext.loopcontrols", _GenerationBlocks]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+    conversation = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
     try:
         template = environment.from_string(model.chat_template)
-        return template.render({**model.special_tokens, **helpers, "messages": messages, "add_generation_prompt": True})
+        return template.render({**model.special_tokens, **helpers, **conversation})
     except Exception as error:  # a template is a program, and may raise anything
         raise InputError(f"the model's chat template failed: {error}") from error

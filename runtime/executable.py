@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.arguments import as_array, solve_sizes
+from vkdelegate.runtime.arguments import as_array, check_conditions, solve_sizes
 from vkdelegate.runtime.launches import Launches
 from vkdelegate.runtime.loans import Lender
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
@@ -21,7 +21,7 @@ from vkdelegate.runtime.vulkan.pipelines import building_pipelines
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError, UnsupportedError
-from vkdelegate.serialization.plan import Dispatch, Plan, Port, Role
+from vkdelegate.serialization.plan import FAULT_BYTES, Dispatch, Plan, Port, Role
 from vkdelegate.serialization.symbolic import evaluate
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.toolchain import Progress
@@ -51,7 +51,11 @@ class Executable:
         if missing := target.lacks(plan.needs):
             raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")
         self._regions: dict[int, Region] = {}
-        self._faults = [region.host.view(np.uint32) for region in self._place(Placement.HOST, Role.FAULT)]
+        self._state = weights.state
+        # Whatever writes state reads the fault first, so then it has to be near the device.
+        placement = Placement.HOST_WRITES if plan.changes_state else Placement.HOST
+        faults = self._place(placement, Role.FAULT)
+        self._fault = (faults[0].host if faults else np.zeros(FAULT_BYTES, np.uint8)).view(np.uint32)
         self._load(weights, options.progress)
 
         self._place(Placement.DEVICE, Role.ARENA)
@@ -73,22 +77,28 @@ class Executable:
         """The outputs may be the device's own memory, which lasts only until the next run. `claim` keeps one."""
         outputs = self.write_inputs(given)
         landing = self._lender.free_landing(self._record_run)
-        self._run_checked(landing.recording if landing else self._recording, self.plan.dispatches, self._timeout)
+        self._state.version += self.plan.changes_state
+        self._submit(landing.recording if landing else self._recording, self.plan.dispatches, self._timeout)
+        if fault := self._fault_message():
+            if self._has_spared_state():
+                self._state.version -= self.plan.changes_state
+            raise InputError(fault)
         return landing.lend([port.buffer for port in self.plan.outputs], outputs) if landing else outputs
 
-    def _run_checked(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
-        for fault in self._faults:
-            fault[0] = 0
+    def _submit(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
+        self._fault.fill(0)
         try:
             recording.run(timeout)
         except DeviceError as error:
             longest = max(dispatches, key=lambda dispatch: dispatch.work, default=None)
             raise DeviceError(f"{error}. The run's longest operator is {longest and longest.label}") from error
-        if any(fault[0] for fault in self._faults):
-            raise InputError(
-                "an index is out of range for an embedding, gather or scatter in the model. "
-                "Check the integer inputs, such as token ids, against the model's sizes"
-            )
+
+    def _fault_message(self) -> str | None:
+        return self.plan.faults[code - 1] if (code := int(self._fault[0])) else None
+
+    def _has_spared_state(self) -> bool:
+        """A plan of version 1 has no word to say so."""
+        return self._fault.nbytes == FAULT_BYTES and not self._fault[1]
 
     @contextmanager
     def _blaming(self, buffers: Collection[int]) -> Iterator[None]:
@@ -146,7 +156,9 @@ class Executable:
             recording = Recording(temporary)
             Launches(temporary, plan.setup, self._pipelines, self._regions, self._max_groups).record_all(recording)
             recording.finish()
-            self._run_checked(recording, plan.setup or plan.dispatches, DEFAULT_TIMEOUT)
+            self._submit(recording, plan.setup or plan.dispatches, DEFAULT_TIMEOUT)
+        if fault := self._fault_message():
+            raise InputError(fault)
 
     def _record_run(self, scope: Scope, staged: Mapping[int, Region]) -> Recording:
         recording = Recording(scope)
@@ -181,6 +193,7 @@ class Executable:
 
     def _size(self, arrays: Sequence[Array]) -> _Sizing:
         sizes = solve_sizes(self.plan.inputs, arrays)
+        check_conditions(self.plan.conditions, sizes, self.plan.inputs, arrays)
 
         def view(port: Port) -> Array:
             shape = [evaluate(size, sizes) for size in port.shape]

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from vkdelegate.runtime.chat import Messages, render_chat
+from vkdelegate.runtime.detokenizer import Detokenizer
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.runtime.sampling import Sampler
+from vkdelegate.runtime.vulkan.api import refuse_after_fork
 from vkdelegate.serialization.errors import InputError, ToolchainError, damaged
 from vkdelegate.serialization.pte import ProgramFile, Source
 from vkdelegate.serialization.text_model import TextModel, read_text_model
@@ -19,7 +21,6 @@ DEFAULT_NEW_TOKENS = 256
 
 _log = logging.getLogger("vkdelegate")
 _tokenizers: weakref.WeakKeyDictionary[ProgramFile, tuple[TextModel, Any]] = weakref.WeakKeyDictionary()
-_cache_owners: weakref.WeakKeyDictionary[Program, object] = weakref.WeakKeyDictionary()
 
 
 def _text_model(file: ProgramFile) -> tuple[TextModel, Any]:
@@ -63,7 +64,8 @@ class Generation(Iterator[str]):
     def __init__(self, program: Program, prompt: Sequence[int], most: int, sampler: Sampler) -> None:
         self.prompt_tokens, self.tokens = list(prompt), list[int]()
         self.prefill_seconds = self.decode_seconds = 0.0
-        self._program, self._sampler, self._turn = program, sampler, object()
+        self._program, self._sampler = program, sampler
+        self._cache_version: int | None = None  # of the program's state, when it last held this generation
         self._pieces = self._stream(most)
 
     @property
@@ -75,15 +77,18 @@ class Generation(Iterator[str]):
         return next(self._pieces)
 
     def _next_token(self) -> int:
-        """The cache is rebuilt if another generation has used the program in between."""
+        """The cache is rebuilt if anything else has changed it in between."""
         started, known = time.perf_counter(), self.prompt_tokens + self.tokens
+        refuse_after_fork()
         with self._program._lock:
-            cached = len(known) - 1 if _cache_owners.get(self._program) is self._turn else 0
-            _cache_owners.pop(self._program, None)
+            state = self._program._state
+            if state.is_spoiled:
+                self._program.reset()
+            cached = len(known) - 1 if state.version == self._cache_version else 0
             chunk = self._program._largest_shapes("forward")[0][1]
             for start in range(cached, len(known), chunk):
                 (logits,) = self._program.run(np.array([known[start : start + chunk]]), np.array([start]))
-            _cache_owners[self._program] = self._turn
+            self._cache_version = state.version
         token, seconds = self._sampler.pick(logits[0]), time.perf_counter() - started
         self.decode_seconds += seconds if self.tokens else 0
         self.prefill_seconds += 0 if self.tokens else seconds
@@ -91,20 +96,16 @@ class Generation(Iterator[str]):
 
     def _stream(self, most: int) -> Iterator[str]:
         model, tokenizer = _text_model(self._program._file)
-        # A token's text depends on its neighbours, and a character may span tokens, so some are decoded again.
-        window, shown = self.prompt_tokens[-4:], len(self.prompt_tokens[-4:])
-        room = model.context - len(self.prompt_tokens) + 1
-        for number in range(1, min(most, room) + 1):
+        text, room = Detokenizer(tokenizer.decode, self.prompt_tokens), model.context - len(self.prompt_tokens) + 1
+        has_stopped = False
+        while not has_stopped and len(self.tokens) < min(most, room):
             self.tokens.append(token := self._next_token())
-            is_stop = token in model.stop_tokens
-            window += [] if is_stop else [token]
-            before, after = tokenizer.decode(window[:shown]), tokenizer.decode(window)
-            if len(after) > len(before) and (not after.endswith("\ufffd") or is_stop or number == min(most, room)):
-                yield after[len(before) :]
-                window, shown = window[shown:], len(window) - shown
-            if is_stop:
-                return
-        if room < most:
+            has_stopped = token in model.stop_tokens
+            if not has_stopped and (piece := text.add(token)):
+                yield piece
+        if piece := text.rest():
+            yield piece
+        if room < most and not has_stopped:
             _log.warning("The context of %d tokens is full. Export with a larger --length for more", model.context)
 
 

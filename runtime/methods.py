@@ -1,19 +1,21 @@
 """The two ways to run a method: by ourselves, or through ExecuTorch when it has other operators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vkdelegate.runtime import bridge
-from vkdelegate.runtime.arguments import as_array, check_count, solve_sizes
+from vkdelegate.runtime.arguments import as_array, solve_sizes
 from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.imported import ImportedPartition
 from vkdelegate.runtime.partition import Partition
 from vkdelegate.runtime.session import Session, graph_sources
 from vkdelegate.runtime.signature import describe_method, from_slot
+from vkdelegate.runtime.wiring import check_wiring
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.errors import InputError, ToolchainError, UnsupportedError, damaged
+from vkdelegate.serialization.errors import DeviceError, InputError, ToolchainError, UnsupportedError
+from vkdelegate.serialization.numbers import NUMBER_OPERATORS
 from vkdelegate.serialization.pte import Method, ProgramFile
 
 
@@ -22,20 +24,24 @@ class DelegatedMethod:
 
     def __init__(self, method: Method, session: Session) -> None:
         self._method = method
-        self.partitions = list(map(session.partition, graph_sources(method)))
-        _check_calls(method, self.partitions)
+        sources = graph_sources(method)
+        self.partitions = list(map(session.partition, sources))
+        check_wiring(method, sources, self.partitions)
         names = {
             slot: port.name
             for call, partition in zip(method.calls, self.partitions)
             if isinstance(partition, Partition)
             for slot, port in zip(call.arguments, partition.inputs)
         }
-        self._names = [names.get(slot, f"input_{number}") for number, slot in enumerate(method.inputs)]
+        self.input_names = [names.get(slot, f"input_{number}") for number, slot in enumerate(method.inputs)]
         # No plan of ours checks these: they are unused, returned as they are, fixed at export, or for an imported call.
         self._others = {
-            slot: from_slot(method, name, slot) for name, slot in zip(self._names, method.inputs) if slot not in names
+            slot: from_slot(method, name, slot)
+            for name, slot in zip(self.input_names, method.inputs)
+            if slot not in names
         }
         self._read = {slot for call in method.calls for slot in call.arguments}
+        self._read.update(slot for number in method.numbers.values() for slot in number.operands)
         self._checked: dict[int, tuple[int, ...]] = {}
         written = dict(method.writes)
         self._results = [written.get(slot, slot) for slot in (*written, *method.outputs)]
@@ -45,7 +51,6 @@ class DelegatedMethod:
     def run(self, given: Sequence[Any]) -> list[Array]:
         """The mutated inputs, and then the outputs. They last only until the next run."""
         method = self._method
-        check_count(method.name, self._names, given)
         values = dict(zip(method.inputs, given))
         for slot, parameter in self._others.items():
             fixed = method.slots[slot].constant
@@ -57,32 +62,26 @@ class DelegatedMethod:
             elif fixed is not None and slot not in self._read and not np.array_equal(values[slot], fixed):
                 raise InputError(f"input '{parameter.name}' was fixed to {fixed} at export, but is {values[slot]!r}")
 
-        def value(slot: int) -> Any:
-            if slot in method.items:
-                return np.asarray(tensor(method.items[slot])).item()
-            return tensor(slot)
-
-        def tensor(slot: int) -> Any:
-            return values[slot] if slot in values else method.slots[slot].constant
-
         for call, partition in zip(method.calls, self.partitions):
             count = partition.input_count
-            results = partition.run([value(slot) for slot in call.arguments[:count]])
+            results = partition.run([self._value(slot, values) for slot in call.arguments[:count]])
             # Equal calls share a partition, whose next run would overwrite these.
             is_shared = self.partitions.count(partition) > 1
             values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
-        return [np.asarray(value(slot), dtype) for slot, dtype in zip(self._results, self._dtypes)]
+        return [np.asarray(self._value(slot, values), dtype) for slot, dtype in zip(self._results, self._dtypes)]
+
+    def _value(self, slot: int, values: Mapping[int, Any]) -> Any:
+        if number := self._method.numbers.get(slot):
+            return _compute(number.operator, [self._value(operand, values) for operand in number.operands])
+        return values[slot] if slot in values else self._method.slots[slot].constant
 
 
-def _check_calls(method: Method, partitions: Sequence[Partition | ImportedPartition]) -> None:
-    defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if slot.constant is not None)}
-    for call, partition in zip(method.calls, partitions):
-        ports = (*partition.inputs, *partition.outputs) if isinstance(partition, Partition) else ()
-        agrees = all(method.slots[slot].dtype in (None, port.dtype) for slot, port in zip(call.arguments, ports))
-        is_whole = len(call.arguments) == partition.input_count + partition.output_count
-        if not agrees or not is_whole or not defined.issuperset(call.arguments[: partition.input_count]):
-            raise damaged(f"a call in '{method.name}' does not match its graph")
-        defined.update(call.arguments)
+def _compute(operator: str, operands: Sequence[Any]) -> Any:
+    is_on_tensor = operator.startswith("aten::")
+    try:
+        return NUMBER_OPERATORS[operator](*(x if is_on_tensor else np.asarray(x).item() for x in operands))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"the model cannot compute {operator} for these inputs: {error}") from error
 
 
 class MixedMethod:
@@ -91,6 +90,7 @@ class MixedMethod:
     def __init__(self, file: ProgramFile, method: Method, session: Session) -> None:
         self._method, self._session = method, session
         self._parameters = describe_method(method)[0]
+        self.input_names = [parameter.name for parameter in self._parameters]
         self._needs = ", ".join(dict.fromkeys(method.foreign))
         try:
             bridge.register()
@@ -100,19 +100,32 @@ class MixedMethod:
             ) from error
         from executorch.runtime import Runtime, Verification
 
+        # From a copy, because ExecuTorch would map the file, which may change.
         external = {"data_path": file.external_paths[0]} if file.external_paths else {}
+        self._load_program = partial(
+            Runtime.get().load_program, bytes(file.data), verification=Verification.Minimal, **external
+        )
+        self._load()
+
+    def _load(self) -> None:
+        name = self._method.name
         try:
-            with bridge.calling_for(session, method.name):
-                source = file.path or bytes(file.data)
-                self._program = Runtime.get().load_program(source, verification=Verification.Minimal, **external)
-                self._loaded = self._program.load_method(method.name)
-        except RuntimeError as error:
-            raise UnsupportedError(
-                f"ExecuTorch cannot load '{method.name}', which needs {self._needs}: {error}"
+            with bridge.calling_for(self._session, name):
+                program = self._load_program()
+                self._loaded, self._program = program.load_method(name), program
+        except MemoryError as error:
+            raise DeviceError(
+                f"ExecuTorch has no memory for the CPU's tensors in '{name}'. Export with smaller upper bounds"
             ) from error
+        except RuntimeError as error:
+            raise UnsupportedError(f"ExecuTorch cannot load '{name}', which needs {self._needs}: {error}") from error
+
+    def reset(self) -> None:
+        """ExecuTorch's own state resets only by loading again."""
+        if self._method.keeps_state:
+            self._load()
 
     def run(self, given: Sequence[Any]) -> list[Array]:
-        check_count(self._method.name, [parameter.name for parameter in self._parameters], given)
         arguments = list(given)
         for number, (parameter, slot) in enumerate(zip(self._parameters, self._method.inputs)):
             if self._method.slots[slot].dtype:
@@ -121,6 +134,7 @@ class MixedMethod:
                 arguments[number] = _to_torch(array, self._method.slots[slot].dim_order)
             elif isinstance(given[number], np.ndarray | np.generic):
                 arguments[number] = given[number].item()
+        self._session.weights.state.version += self._method.keeps_state
         try:
             with bridge.calling_for(self._session, self._method.name):
                 return [_to_numpy(output) for output in self._loaded.execute(arguments)]

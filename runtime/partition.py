@@ -6,20 +6,32 @@ from typing import Any
 import numpy as np
 
 from vkdelegate.runtime.executable import Array, Executable
+from vkdelegate.serialization.plan import Port
+from vkdelegate.serialization.symbolic import Expr
+
+
+def _has_fixed_sizes(given: Any, port: Port) -> bool:
+    shape = np.shape(given)
+    return shape == port.shape or (
+        len(shape) == len(port.shape)
+        and all(size == actual or isinstance(size, Expr) for size, actual in zip(port.shape, shape))
+    )
 
 
 class Partition:
-    """It has a plan for every size, and perhaps faster ones for particular shapes."""
+    """It has a plan for every size, and perhaps others for particular sizes."""
 
     def __init__(self, executables: Sequence[Executable]) -> None:
-        *special, self._general = executables
-        self._special = {tuple(port.shape for port in item.plan.inputs): item for item in special}
+        *self._special, self._general = executables
         self.inputs, self.outputs = self._general.plan.inputs, self._general.plan.outputs
         self.input_count, self.output_count = len(self.inputs), len(self.outputs)
         self.observer: Callable[[Executable, Sequence[Any]], None] | None = None
 
     def executable(self, given: Sequence[Any]) -> Executable:
-        return self._special.get(tuple(map(np.shape, given)), self._general) if self._special else self._general
+        for special in self._special:
+            if all(map(_has_fixed_sizes, given, special.plan.inputs)):
+                return special
+        return self._general
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """The outputs may be the device's own memory, which lasts only until the next run."""

@@ -8,10 +8,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.arguments import deliver, write_back
+from vkdelegate.runtime.arguments import check_count
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
+from vkdelegate.runtime.results import check_out, deliver, mutated_inputs
 from vkdelegate.runtime.session import Session
+from vkdelegate.runtime.vulkan.api import is_forked, refuse_after_fork
 from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.graph import StorageKind
 from vkdelegate.serialization.pte import DataPaths, Method, ProgramFile, Source
@@ -25,6 +27,7 @@ class Program:
     def __init__(self, file: ProgramFile, options: Options) -> None:
         self._file = file
         self._session = Session(file.weight, options, decode_tuning(file.appendix.get(APPENDIX_ENTRY)))
+        self._state = self._session.weights.state
         self._lock = threading.RLock()
         self._release = weakref.finalize(self, self._session.close)
         try:
@@ -45,33 +48,36 @@ class Program:
         `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
         mutates is changed in place, unless it is read-only.
         """
+        refuse_after_fork()
         with self._lock:
             self._check_open()
-            found = self._file.method(method)
+            found, loaded = self._file.method(method), self._methods[method]
+            check_count(method, loaded.input_names, inputs)
+            mutated = mutated_inputs(found, inputs) if found.writes else []
+            if out is not None:
+                check_out(found, out)
             try:
-                results = self._methods[method].run(inputs)
+                with self._state.changed_whole_or_spoiled():
+                    return deliver(loaded.run(inputs), mutated, out)
             except DeviceError:
                 self._free()
                 raise
-            outputs = deliver(results[len(found.writes) :], out)
-            if found.writes:
-                write_back(results, [inputs[found.inputs.index(slot)] for slot, _ in found.writes])
-            return outputs
 
     def reset(self) -> None:
         """Return every buffer that runs mutate to the value that it had at export."""
+        refuse_after_fork()
         with self._lock:
             self._check_open()
-            self._session.weights.reset_state()
-            # ExecuTorch's own state resets only by loading again.
-            self._methods.update(
-                {name: self._load(method) for name, method in self._file.methods.items() if method.foreign}
-            )
+            for method in self._methods.values():
+                if isinstance(method, MixedMethod):
+                    method.reset()
+            self._state.reset()
 
     def close(self) -> None:
         """Free the device's memory. Closing twice does no harm."""
-        with self._lock:
-            self._free()
+        if not is_forked():
+            with self._lock:
+                self._free()
 
     def __enter__(self) -> "Program":
         return self

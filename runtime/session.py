@@ -16,7 +16,8 @@ from vkdelegate.serialization.tuning import Winners
 
 
 def graph_source(backend: str, data: memoryview, place: str) -> Payload | ImportedGraph:
-    return Payload(data) if backend == BACKEND_ID else ImportedGraph(data, place)
+    """It keeps nothing of `data`, whose file may change."""
+    return Payload(data) if backend == BACKEND_ID else ImportedGraph(memoryview(bytes(data)), place)
 
 
 def graph_sources(method: Method) -> list[Payload | ImportedGraph]:

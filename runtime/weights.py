@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from vkdelegate.runtime.state import State
 from vkdelegate.runtime.transfers import Transfers
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate, is_unified
@@ -22,6 +23,7 @@ _DIGEST_LENGTH = 64
 class Weights:
     def __init__(self, scope: Scope, read: Callable[[str], memoryview]) -> None:
         self.scope = scope
+        self.state = State(scope)
         self._read = read
         self._regions: dict[Buffer, Region] = {}
         self._placement = Placement.HOST_WRITES if is_unified(scope.device) else Placement.DEVICE
@@ -30,18 +32,20 @@ class Weights:
         """Regions for `buffers`, filled if the file has their data. Those not `lasting` end with `temporary`."""
         new = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self._regions]
         kept, passing = [b for b in new if b in lasting], [b for b in new if b not in lasting]
-        self._regions.update(zip(kept, allocate(self.scope, [buffer.size for buffer in kept], self._placement)))
-        regions = self._regions | dict(zip(passing, allocate(temporary, [b.size for b in passing], self._placement)))
+        regions = dict(self._regions)
+        for scope, group in ((self.scope, kept), (temporary, passing)):
+            regions.update(zip(group, allocate(scope, [buffer.size for buffer in group], self._placement)))
         self._upload([(buffer, regions[buffer]) for buffer in new if buffer.role != Role.PACKED])
+        for buffer in kept:
+            self._regions[buffer] = regions[buffer]
+            if buffer.role == Role.STATE:
+                self.state.add(regions[buffer], np.frombuffer(data := self._read(buffer.key), np.uint8))
+                drop_pages(data)
         return regions
 
     def close(self) -> None:
         self._regions.clear()
         self.scope.close()
-
-    def reset_state(self) -> None:
-        self.scope.device.settle()
-        self._upload([(buffer, region) for buffer, region in self._regions.items() if buffer.role == Role.STATE])
 
     def _upload(self, targets: Sequence[tuple[Buffer, Region]]) -> None:
         """Each weight is checked while it is sent. The largest goes first, since its check takes longest."""

@@ -65,7 +65,7 @@ def page() -> str:
             textwrap.fill(f"- {case}", 120, subsequent_indent="  ")
             for case in (
                 f"It needs one of these in float64, which GLSL lacks: {listing(single_only)}.",
-                "A tensor is sparse or 8-bit floating point, or a dynamic size has no upper bound.",
+                "A tensor is sparse or 8-bit floating point, or a size that depends on data has no upper bound.",
                 "A tensor is complex, and the model does more with complex tensors than make, view, add and multiply "
                 "them, or has one as an input or output.",
                 "It takes a float that is known only in a run, where that sets a shape, a variance's correction or a "

@@ -6,12 +6,13 @@ from enum import IntEnum
 from typing import Any, Literal, TypeAlias, get_args
 
 from vkdelegate.serialization import postfix
+from vkdelegate.serialization.conditions import Condition, decode_conditions, encode_conditions
 from vkdelegate.serialization.dtypes import BITS, DTYPES
 from vkdelegate.serialization.errors import FormatError, damaged
 from vkdelegate.serialization.symbolic import Dim, Expr, Shape, Symbol
 from vkdelegate.serialization.tables import Record, schema
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 BACKEND_ID = "VkDelegate"
 EXECUTORCH_BACKEND_ID = "VulkanBackend"
 CUSTOM_VARIANTS = "#variants"
@@ -73,6 +74,8 @@ class Graph:
     outputs: tuple[Value, ...]
     updates: tuple[tuple[Value, Value], ...] = ()
     storage: StorageKind = "buffer"
+    conditions: tuple[Condition, ...] = ()
+    may_be_zero: tuple[Symbol, ...] = ()
 
 
 class _Kind(IntEnum):
@@ -134,6 +137,8 @@ def encode_graph(graph: Graph) -> bytes:
             "outputs": [index[value] for value in graph.outputs],
             "updates": [{"state": index[state], "value": index[value]} for state, value in graph.updates],
             "storage": graph.storage,
+            "conditions": encode_conditions(graph.conditions, graph.symbols),
+            "may_be_zero": list(map(graph.symbols.index, graph.may_be_zero)),
         }
     )
 
@@ -183,6 +188,8 @@ def decode_graph(data: bytes | memoryview) -> Graph:
             tuple(values[i] for i in root["outputs"]),
             tuple((values[update["state"]], values[update["value"]]) for update in root["updates"]),
             root["storage"] or "buffer",
+            decode_conditions(root["conditions"], symbols),
+            tuple(symbols[i] for i in root["may_be_zero"]),
         )
         if not _is_consistent(graph):
             raise ValueError

@@ -14,9 +14,9 @@ PAYLOAD_VERSION = 1
 MAX_PAYLOAD_BYTES = 256 << 20
 
 
-def encode_payload(graph: Graph, plans: Mapping[str, Sequence[Plan]]) -> bytes:
+def encode_payload(graph: Graph, plans: Mapping[str, Sequence[Plan]], arity: Sequence[int] = ()) -> bytes:
     stored = [{"target": name, "plans": zlib.compress(encode_plans(own))} for name, own in plans.items()]
-    record = {"version": PAYLOAD_VERSION, "graph": encode_graph(graph), "stored": stored}
+    record = {"version": PAYLOAD_VERSION, "graph": encode_graph(graph), "stored": stored, "arity": arity}
     return with_checksum(schema("payload").encode(record))
 
 
@@ -40,6 +40,7 @@ class Payload:
         root = schema("payload").decode(verified, PAYLOAD_VERSION)
         self.graph_bytes: bytes = root["graph"]
         self.identity = digest(self.graph_bytes)
+        self.arity: tuple[int, ...] = root["arity"]
         self._stored = {item["target"]: item["plans"] for item in root["stored"]}
 
     def graph(self) -> Graph:

@@ -1,19 +1,25 @@
 """A compiled graph, as plain data. `schemas/plan.fbs` describes each field."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 from vkdelegate.serialization import postfix
+from vkdelegate.serialization.conditions import Condition, decode_conditions, encode_conditions
 from vkdelegate.serialization.dtypes import ITEMSIZE
 from vkdelegate.serialization.errors import damaged
 from vkdelegate.serialization.symbolic import Dim, Shape, Symbol, product, upper
 from vkdelegate.serialization.tables import Record, schema
 from vkdelegate.serialization.target import Target
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 BINDING_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
+FAULT_BYTES = 8
+INDEX_FAULT = (
+    "an index is out of range for an embedding, gather or scatter in the model. "
+    "Check the integer inputs, such as token ids, against the model's sizes"
+)
 
 
 class Role(str, Enum):
@@ -25,7 +31,7 @@ class Role(str, Enum):
     ARENA = "arena"  # activations
     IMAGE = "image"  # activations in a 3-D image
     SIZES = "sizes"  # one int32 for each symbol
-    FAULT = "fault"  # one uint32 that a shader sets when an index is out of range
+    FAULT = "fault"  # says which check failed; see Fault in plan.fbs
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,9 @@ class Plan:
     shaders: tuple[Shader, ...]
     setup: tuple[Dispatch, ...]
     dispatches: tuple[Dispatch, ...]
+    conditions: tuple[Condition, ...]
+    faults: tuple[str, ...]
+    changes_state: bool
 
 
 def _plan_record(plan: Plan) -> Record:
@@ -111,6 +120,9 @@ def _plan_record(plan: Plan) -> Record:
         "shaders": list(map(vars, plan.shaders)),
         "setup": list(map(dispatch, plan.setup)),
         "dispatches": list(map(dispatch, plan.dispatches)),
+        "conditions": encode_conditions(plan.conditions, plan.symbols),
+        "faults": [{"message": message} for message in plan.faults],
+        "changes_state": plan.changes_state,
     }
 
 
@@ -136,7 +148,14 @@ def _plan(root: Record) -> Plan:
         tuple(Shader(**record) for record in root["shaders"]),
         tuple(map(dispatch, root["setup"])),
         tuple(map(dispatch, root["dispatches"])),
+        decode_conditions(root["conditions"], symbols),
+        tuple(fault["message"] for fault in root["faults"]),
+        root["changes_state"],
     )
+
+
+def _from_version_1(plan: Plan) -> Plan:
+    return replace(plan, faults=(INDEX_FAULT,), changes_state=any(item.role == Role.STATE for item in plan.buffers))
 
 
 def _is_consistent(plan: Plan) -> bool:
@@ -156,9 +175,10 @@ def encode_plans(plans: Sequence[Plan]) -> bytes:
 
 def decode_plans(data: bytes | memoryview) -> tuple[Plan, ...]:
     try:
-        plans = tuple(map(_plan, schema("plan").decode(memoryview(data), PLAN_VERSION)["plans"]))
+        root = schema("plan").decode(memoryview(data), PLAN_VERSION)
+        plans = tuple(map(_plan, root["plans"]))
         if not plans or not all(map(_is_consistent, plans)):
             raise ValueError
     except (LookupError, ValueError) as error:
         raise damaged("a plan is inconsistent") from error
-    return plans
+    return tuple(map(_from_version_1, plans)) if root["version"] == 1 else plans

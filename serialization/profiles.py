@@ -74,7 +74,10 @@ def target_from_json(report: Any) -> Target:
     if not isinstance(report, dict) or not isinstance(report.get("target"), dict):
         raise ValueError("it has no 'target', as when the machine that wrote it had no Vulkan device")
     fields, defaults = dict(report["target"]), vars(Target())
-    if (version := fields.pop("version", TARGET_VERSION)) != TARGET_VERSION:
+    version = fields.pop("version", TARGET_VERSION)
+    if type(version) is not int or version < 1:
+        raise ValueError(f"'version' must be a number such as {TARGET_VERSION}, but is {json.dumps(version)}")
+    if version > TARGET_VERSION:
         raise ValueError(f"its version is {version!r}, and this vkdelegate reads {TARGET_VERSION}; upgrade vkdelegate")
     for key, value in fields.items():
         if key not in defaults:

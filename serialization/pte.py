@@ -17,8 +17,9 @@ from vkdelegate.serialization.appendix import decode_appendix, encode_appendix
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError, damaged
 from vkdelegate.serialization.external import read_ptd
-from vkdelegate.serialization.files import map_file
+from vkdelegate.serialization.files import check_still_mapped, map_file
 from vkdelegate.serialization.graph import BACKEND_ID, EXECUTORCH_BACKEND_ID, MAX_RANK
+from vkdelegate.serialization.numbers import NUMBER_OPERATORS
 from vkdelegate.serialization.tables import Table, span, unpack
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -39,6 +40,7 @@ SCALAR_TYPES = {
     28: "uint32",
     29: "uint64",
 }
+_IDENTIFIER = b"ET12"
 _TENSOR = 5
 _NUMBER_CODES = {2: "q", 3: "?", 4: "d"}
 _KERNEL_CALL, _DELEGATE_CALL, _FREE_CALL = 1, 2, 5
@@ -68,6 +70,12 @@ class DelegateCall:
 
 
 @dataclass(frozen=True)
+class NumberCall:
+    operator: str  # one of NUMBER_OPERATORS
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Method:
     name: str
     slots: tuple[Slot, ...]
@@ -76,7 +84,8 @@ class Method:
     calls: tuple[DelegateCall, ...]
     foreign: tuple[str, ...]  # CPU operators, other delegates and control flow
     writes: tuple[tuple[int, int], ...]  # the slot of each input that it mutates, and that of the new value
-    items: Mapping[int, int]  # the slot of each number that `item()` gives, and that of its tensor
+    numbers: Mapping[int, NumberCall]  # by the slot of the result
+    keeps_state: bool  # whether ExecuTorch holds a buffer that it mutates
 
 
 class ProgramFile:
@@ -87,7 +96,12 @@ class ProgramFile:
         else:
             self.path, self.data = os.fspath(source), map_file(os.fspath(source))
         self.name = self.path or "the given data"
-        if bytes(self.data[4:6]) != b"ET":
+        if bytes(self.data[4:6]) == _IDENTIFIER[:2] and bytes(self.data[4:8]) != _IDENTIFIER:
+            raise FormatError(
+                f"{self.name} is damaged, or is an ExecuTorch program of another format than {_IDENTIFIER.decode()}. "
+                "Export it again with ExecuTorch 1.5 or 1.6"
+            )
+        if bytes(self.data[4:8]) != _IDENTIFIER:
             raise FormatError(f"{self.name} is not an ExecuTorch program. Make one with `vkdelegate export`")
         paths = [external] if isinstance(external, str | os.PathLike) else list(external or ())
         beside = [Path(self.path).with_suffix(".ptd")] if self.path else []
@@ -106,14 +120,14 @@ class ProgramFile:
         return self.methods[name]
 
     def weight(self, key: str) -> memoryview:
-        if key in self.named_data:
-            return self.named_data[key]
-        if key not in self._external:
+        found = self.named_data.get(key, self._external.get(key))
+        if found is None:
             raise FormatError(
                 f"{self.name} lacks the data of weight {key}. If it was exported with its weights in .ptd files, "
                 "name those with `data=` or `--data`"
             )
-        return self._external[key]
+        check_still_mapped(found)
+        return found
 
     def with_appendix(self, entries: Mapping[str, bytes]) -> list[bytes | memoryview]:
         """The pieces of this file, with `entries` in place of its appendix."""
@@ -139,15 +153,17 @@ class ProgramFile:
         operators = [".".join(filter(None, (op.string(0), op.string(1)))) for op in plan.tables(6)]
         delegates = plan.tables(7)
         inputs, outputs = plan.scalars(3, "i"), plan.scalars(4, "i")
-        calls, foreign, written, items = [], [], {}, {}
+        calls, foreign, written, numbers, kept = [], [], {}, {}, []
         for instruction in (item for chain in plan.tables(5) for item in chain.tables(2)):
             kind, body = instruction.scalar(0, "B"), instruction.required(1)
             if kind == _KERNEL_CALL:
                 name, arguments = operators[body.scalar(0, "i")], body.scalars(1, "i")
                 if name == "aten::copy_" and arguments[0] in inputs:
                     written[arguments[0]] = arguments[1]
-                elif name == "aten::_local_scalar_dense":
-                    items[arguments[1]] = arguments[0]
+                elif name == "aten::copy_":
+                    kept.append(arguments[0])
+                elif name in NUMBER_OPERATORS:
+                    numbers[arguments[-1]] = NumberCall(name, arguments[:-1])
                 else:
                     foreign.append(name)
             elif kind == _DELEGATE_CALL:
@@ -164,7 +180,11 @@ class ProgramFile:
         # ExecuTorch lists the mutated inputs before the model's own results.
         writes = tuple((slot, written[slot]) for slot in outputs[: len(written)])
         results = outputs[len(writes) :]
-        return Method(plan.string(0), slots, inputs, results, tuple(calls), tuple(foreign), writes, items)
+        # A copy of no elements is the anchor of backend/anchor.py.
+        state = ["aten::copy_" for slot in kept if 0 not in slots[slot].shape]
+        return Method(
+            plan.string(0), slots, inputs, results, tuple(calls), (*foreign, *state), writes, numbers, bool(state)
+        )
 
     def _payload(self, reference: Table) -> memoryview:
         index = reference.scalar(1, "I")
@@ -197,13 +217,17 @@ class ProgramFile:
             segment, offset = self._segments[constants.scalar(0, "I")], constants.scalars(1, "Q")[data_index]
         stored = span(segment, offset, math.prod(shape) * NUMPY_DTYPES[dtype].itemsize)
         array = np.frombuffer(stored, NUMPY_DTYPES[dtype]).reshape([shape[axis] for axis in order])
-        return Slot(dtype, shape, order, constant=array.transpose(np.argsort(order)))
+        return Slot(dtype, shape, order, constant=array.copy().transpose(np.argsort(order)))
 
 
 def _check_references(method: Method) -> None:
     """Every slot that is named exists, and a method that only we run defines each before it is read."""
     defined = {*method.inputs, *(number for number, slot in enumerate(method.slots) if not slot.is_computed)}
-    results = (*(source for _, source in method.writes), *method.outputs, *method.items.values())
+    results = (
+        *(source for _, source in method.writes),
+        *method.outputs,
+        *(slot for number in method.numbers.values() for slot in number.operands),
+    )
     named = (*method.inputs, *results, *(slot for call in method.calls for slot in call.arguments))
     if not all(0 <= slot < len(method.slots) for slot in named):
         raise LookupError

@@ -14,6 +14,8 @@ from typing import TypeAlias
 
 from vkdelegate.serialization.errors import UnsupportedError
 
+INT32_MAX = (1 << 31) - 1
+
 
 class Atom:
     """A factor that algebra cannot look into. Atoms with the same `key` are the same."""
@@ -135,6 +137,12 @@ class Expr:
         """Every atom, at any depth."""
         outer = {atom for monomial in self.terms for atom in monomial}
         return frozenset(outer.union(*(atoms(operand) for atom in outer for operand in atom.operands)))
+
+    @cached_property
+    def length(self) -> int:
+        """The number of terms when it is written out in full, which is what each further step of algebra costs."""
+        operands = (operand for monomial in self.terms for atom in monomial for operand in atom.operands)
+        return len(self.terms) + sum(operand.length for operand in operands if isinstance(operand, Expr))
 
     def spell(self, name: Callable[[Atom], str]) -> str:
         parts = []
@@ -303,6 +311,15 @@ def upper(value: Dim) -> int:
     return value if isinstance(value, int) else bounds(value)[1]
 
 
+def fits_32_bits(value: Dim) -> bool:
+    return lower(value) >= -INT32_MAX and upper(value) <= INT32_MAX
+
+
+def has_32_bit_terms(value: Dim) -> bool:
+    """Whether no step of adding it up can overflow, even where its terms cancel."""
+    return max(map(abs, _interval(value))) <= INT32_MAX
+
+
 def ceiling(value: Dim) -> Dim:
     """An upper bound that keeps sizes symbolic."""
 
@@ -399,6 +416,9 @@ def _floor_divide(value: Dim, divisor: Dim) -> Dim:
         return whole
     elif len(divisor.terms) > 1:
         whole, rest = 0, value
+    # A shader's sums may wrap around on their way, but what it divides must be a true value.
+    if not fits_32_bits(rest):
+        return Quotient(value, divisor).expr
 
     # (8 * j + lane) // 64 is j // 8 when lane is below 8.
     for factor in _shared_factors(rest, divisor):
@@ -410,5 +430,7 @@ def _floor_divide(value: Dim, divisor: Dim) -> Dim:
     nested = [a for m in terms(rest) for a in m if isinstance(a, Quotient)]
     if len(nested) == 1 and terms(rest).get((nested[0],)) == 1:
         inner = nested[0]
-        return whole + (inner.left + (rest - inner.expr) * inner.right) // (inner.right * divisor)
+        merged, by = inner.left + (rest - inner.expr) * inner.right, inner.right * divisor
+        if fits_32_bits(merged) and fits_32_bits(by):
+            return whole + merged // by
     return whole + Quotient(rest, divisor).expr

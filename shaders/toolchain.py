@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
-from vkdelegate.serialization.files import digest
+from vkdelegate.serialization.files import NoTemporaryFolderError, digest, temporary_folder
 from vkdelegate.serialization.target import Target
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much is finished, and out of how much
@@ -105,6 +104,8 @@ class Toolchain:
             return verdict == b"yes"
         try:
             self._run([source])
+        except NoTemporaryFolderError:
+            raise
         except ToolchainError as error:
             # Only a complaint about an extension is final. A missing library or a signal may be gone next time.
             if isinstance(error, RejectedShaderError) and "extension" in error.messages:
@@ -114,7 +115,7 @@ class Toolchain:
         return True
 
     def _run(self, sources: Sequence[str]) -> list[bytes]:
-        with tempfile.TemporaryDirectory(prefix="vkdelegate-") as folder:
+        with temporary_folder() as folder:
             names = [f"{index}.comp" for index in range(len(sources))]
             for name, source in zip(names, sources):
                 Path(folder, name).write_text(source, "utf-8")

@@ -1,9 +1,11 @@
 """Helpers that run a PyTorch function on Vulkan and compare it with eager."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,12 +27,14 @@ from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.partition import Partition
 from vkdelegate.runtime.vulkan.device import Scope, open_device
 from vkdelegate.runtime.weights import Weights
+from vkdelegate.serialization.plan import decode_plans, encode_plans
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import find_toolchain
 from vkdelegate.tools.cli import app
 from vkdelegate.tools.tensors import to_array as to_numpy
 
 ROOT = Path(__file__).parent.parent
+VKDELEGATE = sys.executable, "-c", "from vkdelegate.tools.cli import main; main()"
 # Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
 TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3}
 # One element may be off by this many tolerances, as a share of the largest expected value.
@@ -93,10 +97,28 @@ def exported_bytes(model, *inputs, dynamic=None, targets=None, **options):
 
 
 def check_export(model, *inputs, precision="fp32", dynamic=None, also=()):
-    """The whole public path: export, load and run, on `inputs` and on each tuple in `also`."""
-    with load(exported_bytes(model, *inputs, precision=precision, dynamic=dynamic)) as program:
-        for arguments in (inputs, *also):
-            assert_matches(program.run(*map(to_numpy, arguments)), model(*arguments), TOLERANCE[precision])
+    """The whole public path, on `inputs` and on each tuple in `also`: compiled at load, and from the stored plan."""
+    data = exported_bytes(model, *inputs, precision=precision, dynamic=dynamic, targets=())
+    for open_program in (load, load_stored):
+        with open_program(data) as program:
+            for arguments in (inputs, *also):
+                assert_matches(program.run(*map(to_numpy, arguments)), model(*arguments), TOLERANCE[precision])
+
+
+@contextmanager
+def no_compiler():
+    """Inside, only stored plans can run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", "")
+        patch.setenv("VKDELEGATE_CACHE", os.devnull)
+        for name in ("VULKAN_SDK", "ANDROID_NDK", "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "VKDELEGATE_COMPILER"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+def load_stored(source, **options):
+    with no_compiler():
+        return load(source, **options)
 
 
 def device_target():
@@ -110,10 +132,8 @@ def minimum_target():
 
 def run_direct(direct, runs, target, choose=best_guess):
     with Scope(open_device()) as scope:
-        weights, plans = (
-            Weights(scope, direct.weights.__getitem__),
-            compile_plans(direct.graph, target, find_toolchain(target), choose=choose),
-        )
+        weights = Weights(scope, direct.weights.__getitem__)
+        plans = decode_plans(encode_plans(compile_plans(direct.graph, target, find_toolchain(target), choose=choose)))
         partition = Partition([Executable(plan, weights, target, Options()) for plan in plans])
         return [list(map(np.array, partition.run(list(map(to_numpy, inputs))))) for inputs in runs]
 
@@ -150,12 +170,16 @@ def check(model, *inputs, precision="fp32", dynamic=None, also=(), target=None, 
 
 def command(*arguments, **options):
     """Run `vkdelegate` in a process of its own."""
-    program = Path(sys.executable).with_name("vkdelegate")
-    result = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, **options)
+    result = subprocess.run([*VKDELEGATE, *map(str, arguments)], capture_output=True, text=True, **options)
     assert "Traceback" not in result.stderr and "VUID" not in result.stderr and "SYNC-" not in result.stderr, (
         result.stderr
     )
     return result
+
+
+def first_on_path(folder):
+    """An environment in which Python finds the modules of `folder` before all others."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))}
 
 
 def invoke(*arguments, status=0):

@@ -1,6 +1,7 @@
 """Input and output files."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from vkdelegate.serialization.symbolic import lower, upper
 
 Array = NDArray[Any]
 
+_NUMPY_MAGICS = (np.lib.format.MAGIC_PREFIX, b"PK")
+_NUMBERED = re.compile(r"arr_\d+")
 _TYPICAL_COUNT = 1 << 12  # for an integer input whose bound, if it has one, is larger
 _SAFETENSORS_DTYPES = {
     "BOOL": "bool",
@@ -30,28 +33,39 @@ def _read(path: Path) -> dict[str, Array]:
     try:
         if path.suffix.lower() == ".safetensors":
             return {
-                name: np.frombuffer(item["data"], NUMPY_DTYPES[_SAFETENSORS_DTYPES[item["dtype"]]]).reshape(
-                    item["shape"]
-                )
+                name: np.ndarray(item["shape"], NUMPY_DTYPES[_SAFETENSORS_DTYPES[item["dtype"]]], item["data"])
                 for name, item in safetensors.deserialize(path.read_bytes())
             }
         with path.open("rb") as file:
+            if not file.peek().startswith(_NUMPY_MAGICS):
+                raise ValueError("a photo or a recording has to be decoded first")
             contents = np.load(file, allow_pickle=False)
-            return (
-                {"": contents} if isinstance(contents, np.ndarray) else {k: np.asarray(contents[k]) for k in contents}
-            )
+            if isinstance(contents, np.ndarray):
+                return {"": contents}
+            return {name: np.asarray(contents[name]) for name in contents}
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}") from error
     except Exception as error:  # numpy's parser lets many kinds through
+        cause = "it holds Python objects" if "allow_pickle" in str(error) else error
         raise FormatError(
-            f"{path} is not a .npy, .npz or .safetensors file of numbers ({error}). Write it with numpy.save"
+            f"{path} is not a .npy, .npz or .safetensors file of numbers ({cause}). Write it with numpy.save"
         ) from error
 
 
-def _entries(argument: str, names: Sequence[str]) -> list[tuple[str, str, Array]]:
+def _name_and_path(argument: str) -> tuple[str | None, str]:
     name, _, path = argument.partition("=")
-    if not path or os.path.exists(argument):
-        return [(argument, key, array) for key, array in _read(Path(argument)).items()]
+    return (None, argument) if not path or os.path.exists(argument) else (name, path)
+
+
+def input_paths(arguments: Sequence[str]) -> list[str]:
+    return [path for _, path in map(_name_and_path, arguments)]
+
+
+def _entries(argument: str, names: Sequence[str]) -> list[tuple[str, str, Array]]:
+    name, path = _name_and_path(argument)
+    if name is None:
+        arrays = _read(Path(path))
+        return [(path, key, arrays[key]) for key in sorted(arrays, key=lambda key: (len(key), key))]  # arr_2, arr_10
     if name not in names:
         raise InputError(f"'{name}' is not an input, nor '{argument}' a file. The inputs are: {', '.join(names)}")
     arrays = _read(Path(path))
@@ -72,7 +86,7 @@ def read_inputs(arguments: Sequence[str], expected: Sequence[Parameter]) -> list
             f"the model takes {len(names)} input(s) ({', '.join(names)}), but got {len(entries)} ({given})"
         )
     # Several arrays of one file have no order that a user could rely on, unless numpy numbered them.
-    strays = [(path, name) for path, name, _ in entries if name not in ("", *names) and not name.startswith("arr_")]
+    strays = [(path, name) for path, name, _ in entries if name not in ("", *names) and not _NUMBERED.fullmatch(name)]
     for path, name in strays:
         if sum(other == path for other, _ in strays) > 1:
             raise InputError(f"{path} holds '{name}', which is not an input. Name its arrays: {', '.join(names)}")

@@ -43,6 +43,13 @@ def _jobs(template: str, target: Target) -> Sequence[Job]:
     return list(planner.jobs(planner.waves))
 
 
+def example_job(variant: Variant, target: Target) -> Job | None:
+    """None if the variant is beyond the target's features or limits."""
+    jobs = _jobs(variant.template, target)
+    return next((job for job in jobs if variant in family_of(job.kernel).candidates(job)), None)
+
+
 def example_source(variant: Variant, target: Target = ROOMY) -> str:
-    job = next(job for job in _jobs(variant.template, target) if variant in family_of(job.kernel).candidates(job))
-    return render_kernel(job, variant, (), Images((), job.storages, target)).source
+    job = example_job(variant, target)
+    assert job
+    return render_kernel(job, variant, (), job.kernel.faults, Images((), job.storages, target)).source

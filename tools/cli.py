@@ -1,5 +1,6 @@
 """The `vkdelegate` command."""
 
+import io
 import os
 import sys
 
@@ -36,16 +37,26 @@ for _command in (
 
 def main() -> None:
     console.show_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except VkDelegateError as error:
-        console.messages.print(f"error: {error}")
-        _exit_now(1)
+        _fail(str(error))
+    except OSError as error:  # such as a full disk, or no folder for torch's temporary files
+        _fail(f"{error.strerror or error}: {error.filename}" if error.filename else str(error.strerror or error))
+    except MemoryError:
+        _fail("the host has run out of memory. Close other programs, or use smaller shapes")
     except SystemExit as stop:
         if stop.code != _INTERRUPTED:
             raise
         console.messages.print("interrupted")
         _exit_now(_INTERRUPTED)
+
+
+def _fail(message: str) -> None:
+    console.tell(f"error: {message}")
+    _exit_now(1)
 
 
 def _exit_now(status: int) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,14 @@ from rich.table import Table
 
 from vkdelegate.shaders import toolchain
 
+# Control characters other than tab and newline, those that reverse the direction of text, and lone surrogates.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        messages.print(f"warning: {record.getMessage()}")
+        tell(f"warning: {record.getMessage()}")
 
 
 def show_warnings() -> None:
@@ -29,7 +32,11 @@ def show_warnings() -> None:
 
 def printable(text: str) -> str:
     """Names come from files, and must not be able to drive the terminal."""
-    return "".join(character if character.isprintable() or character in "\n\t" else "?" for character in text)
+    return _CONTROLS.sub("?", text)
+
+
+def tell(message: str) -> None:
+    messages.print(printable(message))
 
 
 def say(*lines: str) -> None:

@@ -1,6 +1,7 @@
 """The work of `vkdelegate export`. Importing it imports torch."""
 
 import importlib.util
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,11 @@ class Request:
 def load_pt2(path: Path) -> ExportedProgram:
     if not path.is_file():
         raise ExportError(f"there is no file {path}")
+    if not zipfile.is_zipfile(path):
+        raise ExportError(
+            f"{path} is not a program written by torch.export.save. "
+            "For a GGUF, safetensors or ONNX file, give the name or folder of the Hugging Face model that it came from"
+        )
     try:
         return torch.export.load(path)
     except Exception as error:
@@ -55,13 +61,13 @@ def import_files(paths: Sequence[Path]) -> list[ModuleType]:
 
 
 def export_source(request: Request, output: Path, settings: Settings, progress: Progress) -> None:
-    check_destination(output)
+    check_destination(output, request.source)
     source, appendix = request.source, {}
     if source.lower().endswith(".pt2") or Path(source).is_file():
-        if request.batch or request.length or request.generates_text:
-            raise ExportError("a .pt2 file has its inputs and shapes already. Leave out --batch, --length and --task")
         progress("Reading the program", 0, 0)
         exported = load_pt2(Path(source))
+        if request.batch or request.length or request.generates_text:
+            raise ExportError("a .pt2 file has its inputs and shapes already. Leave out --batch, --length and --task")
     elif request.generates_text:
         if request.batch not in (None, 1):
             raise ExportError("a language model generates one sequence at a time. Leave out --batch")

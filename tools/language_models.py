@@ -3,14 +3,14 @@
 import logging
 from typing import Any
 
-import torch
 import transformers
 from torch.export import ExportedProgram
 
-from vkdelegate.backend.decoder import capture_decoder
+from vkdelegate.backend.decoder import ContextTooLongError, capture_decoder
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.graph import Precision
 from vkdelegate.serialization.text_model import TextModel
+from vkdelegate.tools.checkpoints import load_checkpoint, load_config
 
 _log = logging.getLogger("vkdelegate")
 _DEFAULT_CONTEXT = 2048
@@ -41,16 +41,23 @@ def _describe(model: Any, tokenizer: Any, context: int) -> TextModel:
 
 
 def capture_language_model(name: str, length: int | None, precision: Precision) -> tuple[ExportedProgram, TextModel]:
-    transformers.logging.disable_progress_bar()
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
+    if load_config(name).is_encoder_decoder:
         raise ExportError(
-            f"cannot load '{name}'. Give a causal Hugging Face model's name or folder. {error}"
-        ) from error
+            f"{name} has an encoder, without which its decoder says nothing of the input. Leave out --task"
+        )
+    checkpoint = load_checkpoint(name, transformers.AutoModelForCausalLM)
+    model = checkpoint.model
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or length or _DEFAULT_CONTEXT
     context = length or min(limit, _DEFAULT_CONTEXT)
     if not 2 <= context <= limit:
         raise ExportError(f"{name} takes at most {limit} tokens. Give a --length from 2 to that")
-    exported = capture_decoder(model, context, min(context, _LONGEST_CHUNK), precision)
+    try:
+        exported = capture_decoder(model, context, min(context, _LONGEST_CHUNK), precision)
+    except ContextTooLongError as error:
+        if length:
+            raise
+        context = error.safe_length
+        _log.warning("The context is %d tokens, because beyond that the model's %s", context, error.cause)
+        exported = capture_decoder(model, context, min(context, _LONGEST_CHUNK), precision)
+    checkpoint.check_use(exported, model)
     return exported, _describe(model, _load_tokenizer(name), context)

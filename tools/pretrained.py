@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from vkdelegate.backend.exporter import capture
 from vkdelegate.serialization.errors import ExportError
+from vkdelegate.tools.checkpoints import load_checkpoint, load_config
 
 _log = logging.getLogger("vkdelegate")
 _DEFAULT_LONGEST_TEXT = 512
@@ -34,20 +35,19 @@ class _TensorOutputs(torch.nn.Module):
         self.forward = forward
 
 
-def _load(name: str) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        architecture = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        model = architecture.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise ExportError(
-            f"cannot load '{name}'. Give a .pt2 file, or a Hugging Face model's name or folder. {error}"
-        ) from error
+def _architecture(config: Any) -> Any:
+    """The class with the head that the checkpoint was saved with. timm's configurations name none."""
+    if config.model_type == "timm_wrapper" and config.num_labels:
+        return transformers.AutoModelForImageClassification
+    return getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+
+
+def _exported_part(name: str, model: Any) -> Any:
     model.config.use_cache = False
     if model.config.is_encoder_decoder and model.main_input_name != "pixel_values":
         _log.warning("%s has an encoder and a decoder; exporting the encoder", name)
-        return model.get_encoder().eval()
-    return model.eval()
+        return model.get_encoder()
+    return model
 
 
 def _text_inputs(name: str, model: Any, batch: int, length: int | None) -> tuple[dict[str, torch.Tensor], int]:
@@ -64,6 +64,8 @@ def _text_inputs(name: str, model: Any, batch: int, length: int | None) -> tuple
 def _signal_shape(name: str, model: Any, length: int | None) -> tuple[int, ...]:
     config = model.config
     if model.main_input_name == "pixel_values":
+        if timm_size := (getattr(config, "pretrained_cfg", None) or {}).get("input_size"):
+            return (timm_size[0], *((length, length) if length else timm_size[1:]))
         size = length or getattr(config, "image_size", 224)
         return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
     if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
@@ -75,12 +77,14 @@ def _signal_shape(name: str, model: Any, length: int | None) -> tuple[int, ...]:
 
 def capture_pretrained(name: str, batch: int, length: int | None) -> ExportedProgram:
     """Any batch up to `batch` runs, and so does any text up to `length` tokens."""
-    transformers.logging.disable_progress_bar()
-    model = _load(name)
+    checkpoint = load_checkpoint(name, _architecture(load_config(name)))
+    model = _exported_part(name, checkpoint.model)
     dynamic = {0: Dim("batch", min=1, max=batch)} if batch > 1 else {}
     if model.main_input_name == "input_ids":
         inputs, longest = _text_inputs(name, model, min(batch, 2), length)
         dynamic |= {1: Dim("length", min=1, max=longest)} if longest > 1 else {}
     else:
         inputs = {model.main_input_name: torch.zeros(min(batch, 2), *_signal_shape(name, model, length))}
-    return capture(_TensorOutputs(model, list(inputs)), inputs.values(), None, [dynamic] * len(inputs))
+    program = capture(_TensorOutputs(model, list(inputs)), inputs.values(), None, [dynamic] * len(inputs))
+    checkpoint.check_use(program, model)
+    return program

@@ -51,7 +51,7 @@ class Tuner:
         return self._bench.executable(self._planner, tuned(choices))
 
     def _results(self, executable: Executable) -> list[Array]:
-        self._bench.session.weights.reset_state()
+        self._bench.session.weights.state.reset()
         return list(map(np.array, executable.run(self._inputs)))
 
     def _agrees(self, executable: Executable) -> bool:

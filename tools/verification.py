@@ -23,6 +23,8 @@ from vkdelegate.serialization.plan import Parameter
 from vkdelegate.tools.tensors import to_array
 from vkdelegate.tools.workbench import distance, open_bench
 
+_LAYER_NORM = "aten.native_layer_norm.default"
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -106,7 +108,7 @@ def verify(
         errors = [distance(result, to_array(reference[value.name])) for value, result in zip(outputs, results)]
         finding = None
         if max(errors, default=0) > tolerance or any(map(_has_nan, results)):
-            bench.session.weights.reset_state()
+            bench.session.weights.state.reset()
             planner = bench.planner(graph, _used_results(graph))
             tapped = dict(zip((value for value, _ in planner.outputs), bench.executable(planner).run(arrays)))
             finding = _first_finding(graph, tapped, reference, tolerance)
@@ -129,8 +131,14 @@ def _first_finding(
     def finding(node: Node, problem: str, advice: str) -> Finding:
         return Finding(node.results[0].name.partition(".")[0], node.op, node.module_path, problem, advice)
 
+    def read_for(value: Value) -> list[Value]:
+        """A layer norm may be folded into its reader, which then is the one to round the norm's input."""
+        operands = producers[value].operands
+        norms = (producers[x] for x in operands if x in producers and producers[x].op == _LAYER_NORM)
+        return [*operands, *(norm.operands[0] for norm in norms)]
+
     def first_beyond_half(value: Value) -> Value:
-        sources = (x for x in producers[value].operands if x in producers and _peak(expected(x)) > HALF_MAX)
+        sources = (x for x in read_for(value) if x in producers and _peak(expected(x)) > HALF_MAX)
         source = next((x for x in sources if not producers[x].is_single), None)
         return value if source is None else first_beyond_half(source)
 

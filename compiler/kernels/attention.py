@@ -89,16 +89,24 @@ def scoring(job: Job, hooks: Hooks, bias_width: int) -> tuple[dict[str, Dim | st
     assert isinstance(root, Attention)
     _, key, _, offset, *bias = job.kernel.root.fields[: len(root.fields)]
     hooks.load("load_offset", offset, 1)
+    if root.scoring.has_sinks:
+        hooks.load("load_sink", bias.pop(), 1)
     if bias:
         hooks.load("load_bias", bias[0], bias_width)
     constants: dict[str, Dim | str] = {
         "HEADS": root.shape[2],
         "KEYS": key.shape[2],
         "WINDOW": root.scoring.window,
+        "CHUNK": root.scoring.chunk,
         "SCALE": literal(root.scoring.scale, "float32"),
         "SOFTCAP": literal(root.scoring.softcap, "float32"),
     }
-    options = {"is_causal": root.scoring.is_causal, "has_softcap": bool(root.scoring.softcap), "has_bias": bool(bias)}
+    options = {
+        "is_causal": root.scoring.is_causal,
+        "has_softcap": bool(root.scoring.softcap),
+        "has_bias": bool(bias),
+        "has_sinks": root.scoring.has_sinks,
+    }
     return constants, options
 
 

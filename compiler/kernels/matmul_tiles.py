@@ -47,8 +47,8 @@ def tiling(variant: Variant, target: Target) -> Tiling | None:
     counts = (count for count in range(1, blocks_m) if blocks_m % count == 0)
     passes = next((count for count in counts if results // count <= max(operands, _SMALL_SHARED_VECTORS)), blocks_m)
     needed = max(operands, results // passes)
-    # Room for the sums of a folded norm, in matmul_moments.glsl.
-    moments = tile_m * math.ceil(step_vectors / target.subgroup_size) if is_cooperative else 0
+    # Room for what matmul_moments.glsl keeps of a folded norm, in pairs of floats.
+    moments = tile_m * (math.ceil(step_vectors / target.subgroup_size) + 1) + 2 if is_cooperative else 0
     if needed * 16 + moments * 8 > target.max_shared_bytes:
         return None
     return Tiling(is_cooperative, block, tile, threads, step_vectors, passes, needed)

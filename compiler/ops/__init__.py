@@ -1,6 +1,7 @@
 """The lowering of each operator. Importing a module registers its operators."""
 
 from vkdelegate.compiler.ops import (  # noqa: F401
+    assertions,
     attention,
     bags,
     convolution,

@@ -10,7 +10,7 @@ from vkdelegate.compiler.ops.common import At, aligned_rows, compute_dtype, conv
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.normalization import normalize
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, where
+from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, select, unrounded, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, product, static, upper
@@ -33,7 +33,14 @@ def _by_head(x: Tensor, leading: Shape) -> Tensor:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring, offset: Dim, out: Shape
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scoring: Scoring,
+    offset: Dim,
+    out: Shape,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`offset` is the position of the first query among the keys."""
     dtype, leading, (queries, size), keys = compute_dtype(query.dtype), out[:-2], out[-2:], key.shape[-2]
@@ -50,10 +57,13 @@ def attend(
     is_small = all(isinstance(n, int) and 0 < n <= largest_head for n in (query.shape[-1], size))
     if dtype != "float32" or not is_small or not 0 < upper(keys) <= MAX_KEYS:
         values = _by_head(aligned_rows(move_axis(value, -1, -2)), leading)
-        return reshape(_from_matmuls(q, k, values, bias, scoring, offset), out)
+        return reshape(_from_matmuls(q, k, values, bias, sinks, scoring, offset), out)
 
     others = (k.field, v.field, Field((1,), cast(offset, "int32")), *([bias.field] if bias else []))
     (batch, heads), key_heads = q.shape[:2], {x.shape[-3] if x.rank > 2 else 1 for x in (key, value)}
+    splits = 1 if upper(keys) <= _UNSPLIT_KEYS or queries != 1 else min(upper(keys) // _KEYS_PER_SPLIT, _MAX_SPLITS)
+    if sinks and splits == 1:
+        others, scoring = (*others, sinks.field), replace(scoring, has_sinks=True)
     if queries != 1:
         return reshape(
             move_axis(Attention((batch, queries, heads, size), dtype, (q.field, *others), scoring), 1, 2), out
@@ -62,28 +72,28 @@ def attend(
     # Each workgroup reads its query just once, so whatever computes the query need not be stored.
     single = _by_head(query, leading) if query.shape[-1] == q.shape[-1] else q
     group = heads // key_heads.pop() if len(key_heads) == 1 else 1
-    splits = 1 if upper(keys) <= _UNSPLIT_KEYS else min(upper(keys) // _KEYS_PER_SPLIT, _MAX_SPLITS)
     shape = (batch, splits, heads, size if splits == 1 else v.shape[3] + 8)
     parts = VectorAttention(shape, dtype, (single.field, *others), scoring, group if isinstance(group, int) else 1)
-    return reshape(parts if splits == 1 else _join_splits(parts, size), out)
+    return reshape(parts if splits == 1 else _join_splits(parts, size, sinks), out)
 
 
-def _join_splits(parts: Tensor, size: Dim) -> Tensor:
+def _join_splits(parts: Tensor, size: Dim, sinks: Tensor | None) -> Tensor:
     batch, splits, heads, stored = parts.shape
 
     def element(at: At) -> Scalar:
         logarithms = [parts[at[0], split, at[1], stored - 8] for split in range(upper(splits))]
+        logarithms += [sinks[at[1],]] if sinks else []
         largest = fold(lambda a, b: op("max", a, b), logarithms)
         weights = [op("exp", logarithm - largest) for logarithm in logarithms]
-        total = fold(
-            Scalar.__add__, (weight * parts[at[0], split, at[1], at[2]] for split, weight in enumerate(weights))
-        )
+        total = fold(Scalar.__add__, (weights[n] * parts[at[0], n, at[1], at[2]] for n in range(upper(splits))))
         return where(op("eq", largest, -math.inf), 0, total / fold(Scalar.__add__, weights))
 
     return pointwise((batch, heads, size), element)
 
 
-def _from_matmuls(q: Tensor, k: Tensor, values: Tensor, bias: Tensor | None, scoring: Scoring, offset: Dim) -> Tensor:
+def _from_matmuls(
+    q: Tensor, k: Tensor, values: Tensor, bias: Tensor | None, sinks: Tensor | None, scoring: Scoring, offset: Dim
+) -> Tensor:
     def batched(x: Tensor) -> Tensor:
         return reshape(x, (product(x.shape[:2]), *x.shape[2:]))
 
@@ -94,11 +104,18 @@ def _from_matmuls(q: Tensor, k: Tensor, values: Tensor, bias: Tensor | None, sco
         value = op("tanh", value / scoring.softcap) * scoring.softcap if scoring.softcap else value
         value = value + (bias[at] if bias else 0)
         value = where(age < scoring.window, value, -math.inf) if scoring.window else value
+        if scoring.chunk:
+            value = where(age <= (offset + at[2]) % scoring.chunk, value, -math.inf)
         return where(age >= 0, value, -math.inf) if scoring.is_causal else value
 
-    scores = pointwise(products.shape, score)
-    weights, largest = normalize("softmax", scores, 1), reduce("max", scores, [3])
-    visible = pointwise(scores.shape, lambda at: where(op("eq", largest[at], -math.inf), 0, weights[at]))
+    def score_or_sink(at: At) -> Scalar:
+        return select([keys - 1 - at[3]], score(at), sinks[at[1],]) if sinks else score(at)
+
+    keys = products.shape[3]
+    scores = pointwise((*products.shape[:3], keys + bool(sinks)), score_or_sink)
+    weights = normalize("softmax", pointwise(scores.shape, lambda at: unrounded(scores[at])), 1)
+    largest = reduce("max", scores, [3])
+    visible = pointwise(products.shape, lambda at: where(op("eq", unrounded(largest[at]), -math.inf), 0, weights[at]))
     return multiply(batched(aligned_rows(convert(visible, q.dtype))), batched(values))
 
 
@@ -135,6 +152,15 @@ def cached_attention(
     scale: float | None,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    scoring = replace(default_scoring(query, scale, True), window=window, softcap=softcap)
-    return attend(query, keys, values, None, scoring, lookup(start[0,], keys.shape[-2]), out.shape)
+    if start.numel != 1:
+        raise UnsupportedError(f"all rows must share one start, but it has the shape {list(start.shape)}")
+    if window and chunk:
+        raise UnsupportedError("it has both a window and chunks")
+    scoring = replace(default_scoring(query, scale, True), window=window, softcap=softcap, chunk=chunk)
+    offset = lookup(reshape(start, ())[()], keys.shape[-2])
+    return attend(
+        query, keys, values, None, scoring, offset, out.shape, sinks and convert(sinks, compute_dtype(query.dtype))
+    )

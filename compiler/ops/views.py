@@ -68,6 +68,8 @@ def slice_(out: Value, x: Tensor, dim: int, start: Dim | None, _end: object, ste
 @lowers(*views("select.int"))
 def select_(out: Value, x: Tensor, dim: int, index: Dim) -> Tensor:
     dim %= x.rank
+    if x.shape[dim] == 0:
+        raise UnsupportedError("it selects from an empty axis")
     return pointwise(out.shape, lambda at: x[(*at[:dim], _from_start(index, x.shape[dim]), *at[dim:])])
 
 

@@ -1,6 +1,7 @@
 """The raw API. The `vulkan` package's wrappers are slow and some of its constants are wrong, so only its
 `lib` and `ffi` are used."""
 
+import os
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -84,6 +85,25 @@ class Api:
         return {} if value is None else {"sType": value}
 
 
+_forked: list[None] = []
+
+
 @cache
 def api() -> Api:
-    return Api()
+    loaded = Api()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _forked.append(None))
+    return loaded
+
+
+def is_forked() -> bool:
+    """Whether this process was forked from one that had started Vulkan. The driver's threads stayed behind."""
+    return bool(_forked)
+
+
+def refuse_after_fork() -> None:
+    if _forked:
+        raise DeviceError(
+            "this process was forked after Vulkan had started, and a driver does not survive a fork. "
+            'Start workers with multiprocessing\'s "spawn" method, or fork before the first `load`'
+        )

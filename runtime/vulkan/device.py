@@ -8,12 +8,17 @@ from functools import partial
 from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter, pick_adapter
-from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.runtime.vulkan.api import api, is_forked, refuse_after_fork
 from vkdelegate.serialization.errors import DeviceError
 
 _log = logging.getLogger("vkdelegate")
 _open_devices: dict[Adapter, "Device"] = {}
 _opening = threading.Lock()
+
+
+def _destroy_device(handle: Any) -> None:
+    if not is_forked():
+        api().vkDestroyDevice(handle, api().ffi.NULL)
 
 
 class Device:
@@ -46,7 +51,7 @@ class Device:
         created = vk.ffi.new("VkDevice *")
         self.check(vk.vkCreateDevice(adapter.handle, info, vk.ffi.NULL, created), "open the device")
         self.handle = created[0]
-        weakref.finalize(self, vk.vkDestroyDevice, self.handle, vk.ffi.NULL).atexit = False
+        weakref.finalize(self, _destroy_device, self.handle).atexit = False
         queues = vk.ffi.new("VkQueue *")
         vk.vkGetDeviceQueue(self.handle, self.family, 0, queues)
         self.queue = queues[0]
@@ -93,6 +98,7 @@ class Scope:
     """Destroys the objects made through it, newest first, when it closes."""
 
     def __init__(self, device: Device) -> None:
+        refuse_after_fork()
         self.device = device
         self._releases: list[Callable[[], object]] = []
 
@@ -103,7 +109,8 @@ class Scope:
         self.close()
 
     def close(self) -> None:
-        self.device.when_idle(self._destroy)
+        if not is_forked():  # the objects are the parent's
+            self.device.when_idle(self._destroy)
 
     def _destroy(self) -> None:
         while self._releases:
@@ -127,6 +134,7 @@ class Scope:
 
 
 def open_device(wanted: int | str | None = None) -> Device:
+    refuse_after_fork()
     with _opening:
         adapter = pick_adapter(wanted)
         if adapter not in _open_devices or _open_devices[adapter].is_lost:

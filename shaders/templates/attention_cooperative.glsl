@@ -83,7 +83,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
     EACH_SCORE s[c][i] += bias[c][i];
 {% endif %}
     // Only the last block of keys, and one on the diagonal or the window's edge, has any to hide.
-    if (!is_visible(first_query, first_key + COLUMNS - 1) || (WINDOW > 0 && !is_visible(first_query + ROWS - 1, first_key))) {
+    if (!is_visible(first_query, first_key + COLUMNS - 1) || first_key < start_of_keys(first_query + ROWS - 1)) {
       EACH_SCORE s[c][i] = is_visible(query, own_key + c * 8 + i) ? s[c][i] : -INFINITY;
     }
     float new_largest = largest;
@@ -134,7 +134,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
     shares[n] = exp(totals.x - reference(largest));
     total += shares[n] * totals.y;
   }
-  [[unroll]] for (int n = 0; n < SPLITS; n++) shares[n] *= normalizer(total);
+  [[unroll]] for (int n = 0; n < SPLITS; n++) shares[n] *= normalizer(head, total, largest);
 
   // The outputs leave through `scores`, as many blocks at a time as it holds. The splits take turns to store.
 {% for blocks in range(value_blocks) | batch(key_blocks) %}

@@ -7,12 +7,25 @@ void start_attention() {
   offset = loaded[0];
 }
 
-int start_of_keys(int query) { return WINDOW > 0 ? max(offset + query - WINDOW + 1, 0) : 0; }
+int start_of_keys(int query) {
+  if (CHUNK > 0) return offset + query - umod(offset + query, CHUNK);
+  return WINDOW > 0 ? max(offset + query - WINDOW + 1, 0) : 0;
+}
+
 int end_of_keys(int query) { return {{ "min(KEYS, offset + query + 1)" if is_causal else "KEYS" }}; }
 
 float score(float product) { return {{ "SOFTCAP * exact_tanh(product * SCALE / SOFTCAP)" if has_softcap else "product * SCALE" }}; }
 
 // A row that is hidden so far has no maximum to subtract, and in the end gives zeros, as in PyTorch.
 float reference(float largest) { return largest == -INFINITY ? 0.0 : largest; }
-float normalizer(float sum) { return sum == 0.0 ? 0.0 : 1.0 / sum; }
+
+// What turns weights into shares, given their sum and the score that they are relative to.
+float normalizer(int head, float sum, float largest) {
+{% if has_sinks %}
+  float sink[1];
+  load_sink(head, sink);
+  sum += exp(min(sink[0] - reference(largest), 80.0));  // any more would overflow, and leave no share either
+{% endif %}
+  return sum == 0.0 ? 0.0 : 1.0 / sum;
+}
 

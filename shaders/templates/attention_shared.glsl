@@ -85,7 +85,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
   sum_lanes(sum);
   [[unroll]] for (int r = 0; r < 4; r++) {
     [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
-      const vec4 result = outputs[r][v] * normalizer(sum[0][r]);
+      const vec4 result = outputs[r][v] * normalizer(head, sum[0][r], largest[r]);
       if (query + r < QUERIES && (v * LANES + lane) * 4 < VALUE_SIZE) {
         store(batch, query + r, head, v * LANES + lane, float[](result.x, result.y, result.z, result.w));
       }

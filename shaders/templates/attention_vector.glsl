@@ -87,7 +87,8 @@
     max_slots(largest);
     [[unroll]] for (int i = 0; i < 9; i++) totals{{ head }}[i] *= exp(largest{{ head }} - reference(largest[0]));
     sum_slots(totals{{ head }});
-    EACH_ELEMENT result[i] = totals{{ head }}[i] * normalizer(totals{{ head }}[8]);
+    const float share = normalizer(first_head + {{ head }}, totals{{ head }}[8], largest[0]);
+    EACH_ELEMENT result[i] = totals{{ head }}[i] * share;
     if (slot == 0 && lane < VALUE_VECTORS) store(batch, split, first_head + {{ head }}, lane, result);
     if (SPLITS > 1 && thread == 0) {
       EACH_ELEMENT result[i] = largest[0] + exact_log(totals{{ head }}[8]);

@@ -64,8 +64,13 @@ void fetch(int batch, int first_m, int first_n, int step, out uvec4 a[LOADS_A], 
   }
 }
 
-void share(uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
+void share(int step, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   const int row = udiv(thread, STEP_VECTORS), k = umod(thread, STEP_VECTORS);
+{% if normalizes %}
+  if (is_centring && step * STEP_VECTORS + k < K_VECTORS) {
+    [[unroll]] for (int i = 0; i < LOADS_A; i++) a[i] = centred(a[i], row + i * LOAD_ROWS);
+  }
+{% endif %}
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
     const int m = row + i * LOAD_ROWS;
     if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[row_start(m) + k] = a[i];
@@ -76,6 +81,30 @@ void share(uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
     const int n = row + i * LOAD_ROWS;
     if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[row_start(TILE_M + n) + k] = b[i].B_ORDER;
+  }
+}
+
+// DEPTH steps are on their way from memory while one is multiplied. Loops over arrays of registers are
+// written out here, since drivers decline to unroll large ones and then keep the arrays in memory.
+void multiply_tile(int batch, int first_m, int first_n) {
+  const int steps = ceil_div(K_VECTORS, STEP_VECTORS);
+{% for slot in range(depth) %}
+  uvec4 a{{ slot }}[LOADS_A], b{{ slot }}[LOADS_B];
+  if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, a{{ slot }}, b{{ slot }});
+{% endfor %}
+  clear();
+  for (int step = 0; step < steps;) {
+{% for slot in range(depth) %}
+    if (steps % DEPTH == 0 || step < steps) {
+      share(step, a{{ slot }}, b{{ slot }});
+      barrier();
+      if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, a{{ slot }}, b{{ slot }});
+      corner = ivec3(batch, first_n, step * STEP_VECTORS);
+      multiply();
+      barrier();
+      step++;
+    }
+{% endfor %}
   }
 }
 
@@ -92,7 +121,7 @@ void store_results(int batch, int first_m, int first_n, int pass, int round) {
       sum += sums_from_bits(tile[result_at(slice, row, column) + part]);
     }
 {% if normalizes %}
-    sum *= row_scale(pass * PASS_ROWS + row);
+    sum *= row_scales[pass * PASS_ROWS + row];
 {% endif %}
     [[unroll]] for (int i = 0; i < 4; i++) values[part * 4 + i] = {{ result_type }}(sum[i]);
   }
@@ -106,35 +135,17 @@ void store_results(int batch, int first_m, int first_n, int pass, int round) {
   // Neighbouring workgroups share a tile of the larger operand, so that it leaves main memory once.
   const int first_m = (M < N ? umod(place, tiles_m) : udiv(place, tiles_n)) * TILE_M;
   const int first_n = (M < N ? udiv(place, tiles_m) : umod(place, tiles_n)) * TILE_N;
-  const int steps = ceil_div(K_VECTORS, STEP_VECTORS);
 
-  // DEPTH steps are on their way from memory while one is multiplied. Loops over arrays of registers are
-  // written out here, since drivers decline to unroll large ones and then keep the arrays in memory.
-{% for slot in range(depth) %}
-  uvec4 a{{ slot }}[LOADS_A], b{{ slot }}[LOADS_B];
-  if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, a{{ slot }}, b{{ slot }});
-{% endfor %}
-  clear();
 {% if normalizes %}
-  clear_moments();
-{% endif %}
-  for (int step = 0; step < steps;) {
-{% for slot in range(depth) %}
-    if (steps % DEPTH == 0 || step < steps) {
-      share(a{{ slot }}, b{{ slot }});
-      barrier();
-      if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, a{{ slot }}, b{{ slot }});
-      corner = ivec3(batch, first_n, step * STEP_VECTORS);
-      multiply();
-      barrier();
-      step++;
-    }
-{% endfor %}
+  for (;; is_centring = true) {
+    clear_moments();
+    multiply_tile(batch, first_m, first_n);
+    if (settle_moments()) break;
   }
-
-{% if normalizes %}
-  share_moments();
+{% else %}
+  multiply_tile(batch, first_m, first_n);
 {% endif %}
+
 {% for pass in range(passes) %}
   if (first_m + {{ pass }} * PASS_ROWS >= M) return;
   if ({{ pass }} > 0) barrier();

@@ -90,12 +90,14 @@ def test_a_failed_export_names_the_cause_and_keeps_the_old_file(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
 
 
+@pytest.mark.tooling
 def test_an_operator_that_nothing_can_run_is_refused_at_export(tmp_path):
     with pytest.raises(ExportError, match=r"no kernel for them: lgamma \(there is no lowering"):
         export(Function(torch.lgamma), (torch.rand(3),), tmp_path / "model.pte")
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.tooling
 def test_a_cast_to_complex_on_the_cpu_is_refused_at_export(tmp_path):
     with pytest.raises(ExportError, match=r"no kernel for them: _to_copy \(complex64"):
         export(Function(torch.fft.irfft), (torch.randn(8),), tmp_path / "model.pte")
@@ -112,6 +114,7 @@ def test_a_mutated_input_is_changed_in_place_and_is_no_output():
         assert (x.tolist(), y.tolist()) == ([1, 2, 3], [0, 2, 0])
 
 
+@pytest.mark.tooling
 def test_sampling_beside_a_mutated_input():
     x = np.zeros(4000, np.float32)
     with load(exported_bytes(lambda x: x.add_(3) + torch.randn_like(x), torch.zeros(4000))) as program:

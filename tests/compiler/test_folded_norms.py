@@ -69,12 +69,17 @@ def test_a_norm_that_a_residual_needs_too_delays_nothing():
     assert sum(dispatch.barrier for dispatch in traced.plan().dispatches) == (2 if folds(traced) else 3)
 
 
-@pytest.mark.parametrize("mean", [3, 40, 300])
-def test_a_large_mean_costs_no_more_than_twice_pytorchs_error(mean):
-    model, x = stack(), torch.randn(64, 24) * 3
-    nn.init.constant_(model[0].bias, mean)
-    theirs = relative_error(copy.deepcopy(model).half()(x.half()), model(x))
-    check_folded(Traced(model, x, precision="fp16"), tolerance=2 * theirs)
+@pytest.mark.parametrize("width", quick([256, 280], 280))
+def test_a_large_mean_costs_no_more_than_twice_pytorchs_error(width):
+    model = nn.Sequential(nn.Linear(width, width, bias=False), trained(nn.LayerNorm(width)), nn.Linear(width, 36))
+    nn.init.eye_(model[0].weight)  # so that the norm's input is the same in half
+    means = torch.tensor([0, 0.9, 1.1, 3, 30, -300, 1000, 20000]).repeat(8)[:, None]
+    x = (torch.randn(64, width) + means).half().float()
+    traced, expected, theirs = Traced(model, x, precision="fp16"), model(x), copy.deepcopy(model).half()(x.half())
+    assert folds(traced) == ("cooperative_matrix" in device_target().features)
+    ((ours,),) = traced.run()
+    for rows in (slice(first, None, 8) for first in range(8)):
+        assert relative_error(ours[rows], expected[rows]) <= 2 * relative_error(theirs[rows], expected[rows])
 
 
 @pytest.mark.parametrize("value", [0, 0.1, 777.7])

@@ -1,12 +1,16 @@
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import Traced, check, minimum_target
+from support import Traced, check, device_target, minimum_target
+from vkdelegate.compiler.planner import Planner
+from vkdelegate.compiler.scalar import walk
 from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.plan import Role
+from vkdelegate.serialization.symbolic import Expr
 
 
 class Block(nn.Module):
@@ -113,3 +117,17 @@ def test_half_does_not_overflow_on_sums_masks_or_positions():
         return x * (x * x).mean(1, True).rsqrt(), (x[:, None] + mask) * keep, F.embedding(ids, table), angles.cos()
 
     check(model, torch.randn(3, 64) + 300, torch.rand(5, 64).round(), torch.tensor([30521, 2049]), precision="fp16")
+
+
+@pytest.mark.parametrize("shape,steps", [((500, 768), 3), ((6, 10), 16), ((2003, 2999), 2)])
+def test_a_chain_of_views_is_stored_before_its_indices_outgrow_their_limits(shape, steps):
+    def model(x):
+        for _ in range(steps):
+            x = x.t().reshape(shape)
+        return x
+
+    traced = Traced(model, torch.arange(shape[0] * shape[1], dtype=torch.int32).view(shape))
+    kernels = [kernel for wave in Planner(traced.graph, device_target()).waves for kernel in wave]
+    indices = [dim for kernel in kernels for node in walk(*(w.value for w in kernel.writes)) for dim in node.dims]
+    assert max(dim.length for dim in indices if isinstance(dim, Expr)) < 500
+    traced.check()

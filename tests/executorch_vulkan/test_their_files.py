@@ -4,7 +4,6 @@ import copy
 import json
 from functools import cache
 
-import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,6 @@ from executorch.backends.vulkan.patterns.rope import RotaryEmbeddingPattern
 from executorch.backends.vulkan.patterns.rope_hf import HfRotaryEmbeddingPattern
 from executorch.backends.vulkan.quantizer import vulkan_quantizer
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-from executorch.runtime import Runtime
 from torch import nn
 from torch.export import Dim
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -130,7 +128,10 @@ class Decoder(nn.Module):
         return torch.ops.llama.custom_sdpa(q, self.keys, self.values, start, None, 0.0, True)
 
 
+@pytest.mark.tooling
 def test_a_decoder_with_the_llama_cache_operators():
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
     model, tokens = Decoder(), ({1: Dim("tokens", max=8)}, None)
     data = their_program(copy.deepcopy(model), torch.randn(1, 3, 32), torch.tensor([0]), dynamic=tokens).buffer
     assert operators_in(data) & {"sdpa_with_kv_cache", "custom_sdpa"}
@@ -180,7 +181,10 @@ def test_a_gate_and_a_row_mask_at_dynamic_sizes():
     check_theirs(gated, *inputs(4), uses=uses, dynamic=({0: Dim("rows", max=9)},) * 2, also=[inputs(9), inputs(2)])
 
 
+@pytest.mark.tooling
 def test_cpu_operators_between_partitions():
+    from executorch.runtime import Runtime
+
     rows, others = ({0: Dim("rows", max=9)},), [(torch.randn(9, 8),), (torch.randn(2, 8),)]
     data = check_theirs(
         lambda x: (x * 2).erf().cumsum(1).softmax(1).argmax(1), torch.randn(5, 8), dynamic=rows, also=others
@@ -262,6 +266,7 @@ def test_a_training_operator_is_refused_by_name():
         load(data)
 
 
+@pytest.mark.tooling
 def test_every_operator_in_their_registry_is_lowered_or_a_documented_refusal():
     written_as = {torch.ops.aten.scalar_tensor.default: "aten.scalar_tensor.default"}
     names = [op if isinstance(op, str) else written_as.get(op, op.__name__) for op in vulkan_supported_ops]

@@ -15,6 +15,7 @@ from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.pte import ProgramFile
 
 
+@pytest.mark.tooling
 def test_options_and_lists_by_position(tmp_path):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Softmax(1), nn.Linear(8, 4)), torch.randn(2, 8)
     options = {

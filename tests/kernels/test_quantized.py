@@ -6,7 +6,16 @@ from torch import nn
 from torch.export import Dim
 
 from quantized_models import ONE_CODE_IN_A_HUNDRED, RECIPES, Block, quantized, static_int8
-from support import TOLERANCE, Traced, assert_matches, device_target, exported_bytes, minimum_target, quick
+from support import (
+    TOLERANCE,
+    Traced,
+    assert_matches,
+    device_target,
+    exported_bytes,
+    minimum_target,
+    quick,
+    relative_error,
+)
 from vkdelegate.runtime import load
 from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.plan import Role
@@ -55,6 +64,7 @@ def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
     assert with_it[0][0].tobytes() == without[0][0].tobytes()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch has no unsigned _int_mm")
 def test_unsigned_codes_use_a_tiled_kernel_too():
     a, b = torch.randint(256, (19, 70), dtype=torch.uint8), torch.randint(-128, 128, (70, 9), dtype=torch.int8)
     traced = Traced(torch._int_mm, a, b)
@@ -97,3 +107,11 @@ def test_an_int4_layer_takes_a_fifth_of_its_size():
     data = exported_bytes(model, x, targets=())
     (plan,) = Payload(ProgramFile(data).methods["forward"].calls[0].payload).stored_plans()["minimum"]
     assert max(len(data), lasting_weight_bytes(plan)) <= 0.2 * 4 * 1024 * 1024
+
+
+def test_a_weight_and_its_transpose_get_codes_of_their_own():
+    first, second = nn.Linear(32, 32), nn.Linear(32, 32)
+    second.weight = nn.Parameter(first.weight.data.t())
+    model, x = nn.Sequential(first, nn.ReLU(), second), torch.randn(4, 32)
+    with load(exported_bytes(model, x, quantize="int8")) as program:
+        assert relative_error(program.run(x.numpy())[0], model(x)) < 0.02

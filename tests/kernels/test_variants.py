@@ -1,14 +1,17 @@
 """Every declared variant that the device supports, at sizes that leave ragged edges."""
 
+from dataclasses import replace
+
 from kernel_cases import case
 from support import device_target
 from vkdelegate.shaders.variants import declared_variants, supported_variants, templates
+from vkdelegate.tools.catalogue import all_variants, example_job
 
 
 def pytest_generate_tests(metafunc):
     if "variant" in metafunc.fixturenames:
-        variants = [variant for template in templates() for variant in supported_variants(template, device_target())]
-        metafunc.parametrize("variant", variants, ids=str)
+        target = device_target()
+        metafunc.parametrize("variant", [v for v in all_variants() if example_job(v, target)], ids=str)
 
 
 def test_variant_matches_eager(variant):
@@ -21,10 +24,17 @@ def test_variant_matches_eager(variant):
         return variant
 
     case(variant.template).check(choose=choose)
-    if not offered:
-        # Only the device's limits may rule a variant out.
-        is_part_of_a_subgroup = str(variant) == "attention_shared(shuffle=True, rows=4, columns=8, lanes=8)"
-        assert device_target().max_shared_bytes < 48 << 10 or is_part_of_a_subgroup
+    assert offered
+
+
+def test_only_shared_memory_and_the_subgroup_size_rule_out_a_supported_variant():
+    """Lavapipe has 32 KiB, so the largest tiles run only on a GPU."""
+    device = device_target()
+    roomy = replace(device, max_shared_bytes=48 << 10, subgroup_size=8, matrix_shape=device.matrix_shape and (8, 8, 8))
+    supported = (variant for template in templates() for variant in supported_variants(template, device))
+    assert [
+        variant for variant in supported if not example_job(variant, device) and not example_job(variant, roomy)
+    ] == []
 
 
 def test_matrix_units_are_used_exactly_where_they_exist(needs_matrix_units):

@@ -1,5 +1,6 @@
 """Language models, from `vkdelegate export --task text-generation` to their text."""
 
+import copy
 import json
 
 import numpy as np
@@ -8,16 +9,27 @@ import tokenizers
 import torch
 import transformers
 
-from support import TOLERANCE, assert_matches, command, device_target, minimum_target, run_direct
+from support import (
+    TOLERANCE,
+    Traced,
+    assert_matches,
+    check,
+    command,
+    device_target,
+    minimum_target,
+    relative_error,
+    run_direct,
+)
 from vkdelegate.backend import ExportError
-from vkdelegate.backend.decoder import capture_decoder
+from vkdelegate.backend.decoder import cached_attention, capture_decoder
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.settings import Settings
 from vkdelegate.compiler.planner import Planner
-from vkdelegate.compiler.rewrites import single_step
+from vkdelegate.compiler.special_cases import single_step
 from vkdelegate.runtime import InputError, generate, load
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools.exporting import Request, export_source
+from vkdelegate.tools.language_models import capture_language_model
 
 SMALL = {
     "vocab_size": 260,
@@ -39,6 +51,15 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(vocab_size=260, n_embd=48, n_layer=2, n_head=4, n_positions=2048),
     "phi3": lambda: transformers.Phi3Config(**SMALL | {"head_dim": 12}, eos_token_id=1),
     "mistral": lambda: transformers.MistralConfig(**SMALL, sliding_window=9),
+    "gpt_oss": lambda: transformers.GptOssConfig(**SMALL, sliding_window=9, num_local_experts=4, num_experts_per_tok=2),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **SMALL,
+        intermediate_size_mlp=80,
+        num_local_experts=4,
+        attention_chunk_size=16,
+        no_rope_layers=[1, 0],
+        floor_scale=8,
+    ),
 }
 
 
@@ -46,24 +67,92 @@ def random_model(config):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
+def check_spans(model, precision, context, spans, targets):
+    """fp16 may be twice as far off as PyTorch's half, since the tests' large weights magnify each rounding."""
+    tokens = torch.randint(0, 260, (1, max(end for _, end in spans)))
+    with torch.no_grad():
+        expected = model(tokens, use_cache=False).logits
+        half = copy.deepcopy(model).half()(tokens, use_cache=False).logits if precision == "fp16" else expected
+    program = capture_decoder(model, context, max(end - start for start, end in spans), precision)
+    direct = direct_graph(decompose(program), Settings(precision))
+    runs = [(tokens[:, start:end], torch.tensor([start])) for start, end in spans]
+    for target in targets:
+        for (_, end), results in zip(spans, run_direct(direct, runs, target)):
+            theirs = relative_error(half[:, end - 1], expected[:, end - 1])
+            assert_matches(results, expected[:, end - 1], max(TOLERANCE[precision], 2 * theirs))
+
+
 @pytest.mark.parametrize(
     "name,precision,context",
     [
         pytest.param("qwen3", "fp32", 64, marks=long),
         ("gemma2", "fp16", 1100),
-        *(pytest.param(name, "fp32", 1100, marks=long) for name in CONFIGS),
+        ("gpt_oss", "fp32", 1100),
+        *(pytest.param(name, "fp32", 1100, marks=long) for name in CONFIGS if name != "gpt_oss"),
+        *(pytest.param(name, "fp16", 64, marks=long) for name in ("gpt_oss", "llama4")),
     ],
 )
 def test_prefill_in_chunks_and_decode_match_transformers(name, precision, context):
-    model, tokens = random_model(CONFIGS[name]()), torch.randint(0, 260, (1, 46))
-    with torch.no_grad():
-        expected = model(tokens).logits
-    direct = direct_graph(decompose(capture_decoder(model, context, 40, precision)), Settings(precision))
     spans = [(0, 1), (1, 38), (38, 43), (43, 44), (44, 45), (45, 46), (2, 3)]
-    runs = [(tokens[:, start:end], torch.tensor([start])) for start, end in spans]
-    for target in (device_target(), minimum_target())[: 1 + (context < 100 or precision == "fp32")]:
-        for (_, end), results in zip(spans, run_direct(direct, runs, target)):
-            assert_matches(results, expected[:, end - 1], 5 * TOLERANCE[precision])
+    targets = (device_target(), minimum_target())[: 1 + (precision == "fp32" and name != "gpt_oss")]
+    check_spans(random_model(CONFIGS[name]()), precision, context, spans, targets)
+
+
+ONE_LAYER = SMALL | {"num_hidden_layers": 1}
+LATER_IN_THE_CONTEXT = {
+    "a window that the model ignores": lambda: transformers.LlamaConfig(**ONE_LAYER, sliding_window=16),
+    "chunks, experts and a temperature": CONFIGS["llama4"],
+    "dynamic rope": lambda: transformers.LlamaConfig(
+        **ONE_LAYER, max_position_embeddings=40, rope_parameters={"rope_type": "dynamic", "factor": 2.0}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATER_IN_THE_CONTEXT)
+def test_masks_and_positions_are_the_models_own(name):
+    spans = [(0, 8), (8, 31), (31, 32), (32, 33), (33, 40)]
+    check_spans(random_model(LATER_IN_THE_CONTEXT[name]()), "fp32", 40, spans, [device_target()])
+
+
+def test_longrope_is_refused_with_the_length_that_is_safe(tmp_path, caplog):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 16}
+    model = random_model(
+        transformers.Phi3Config(**ONE_LAYER | {"head_dim": 12}, **lengths, rope_parameters=rope, eos_token_id=1)
+    )
+    with pytest.raises(ExportError, match=r"position encoding changes with the length.*--length 16$"):
+        capture_decoder(model, 40, 40, "fp32")
+    check_spans(model, "fp32", 16, [(0, 15), (15, 16)], [device_target()])
+    model.save_pretrained(tmp_path)
+    assert capture_language_model(str(tmp_path), None, "fp32")[1].context == 16 and "context is 16" in caplog.text
+
+
+def test_a_mask_that_the_kernels_cannot_make_is_refused(monkeypatch):
+    def with_a_blind_spot(batch, head, query, key):
+        return (key <= query) & ((query < 20) | (key != 3))
+
+    monkeypatch.setattr(transformers.masking_utils, "causal_mask_function", with_a_blind_spot)
+    with pytest.raises(ExportError, match=r"mask is neither causal.*--length 20$"):
+        capture_decoder(random_model(transformers.LlamaConfig(**ONE_LAYER)), 40, 8, "fp32")
+
+
+@pytest.mark.parametrize("size", [16, 264])
+@pytest.mark.parametrize("queries", [1, 21])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_attention_with_chunks_and_sinks(size, queries, precision):
+    def model(query, keys, values, start, sinks):
+        return cached_attention(query, keys, values, start, None, 0, 0.0, 20, sinks)
+
+    inputs = torch.randn(1, 4, queries, size), *torch.randn(2, 1, 2, 70, size), torch.tensor([37])
+    check(model, *inputs, torch.tensor([-90.0, 0, 3, 200]), precision=precision)
+
+
+def test_a_start_for_each_row_is_refused():
+    def model(query, start):
+        return cached_attention(query, query, query, start, None, 0, 0.0)
+
+    with pytest.raises(ExportError, match="share one start"):
+        Traced(model, torch.randn(2, 1, 4, 8), torch.tensor([0, 1]))
 
 
 def test_a_decoder_layer_is_five_waves_and_touches_one_slot_of_its_cache():
@@ -118,6 +207,13 @@ def test_generate_streams_the_greedy_text(tiny):
     assert first.tokens == expected
     assert second.prompt_tokens == tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}]).input_ids
     assert second.tokens == greedy(model, second.prompt_tokens, 65 - len(second.prompt_tokens))
+
+
+def test_a_generation_outlasts_whatever_else_changes_the_cache(tiny):
+    with load(tiny[0]) as program:
+        answer = generate(program, "héllo", max_new_tokens=30)
+        next(answer), program.reset(), next(answer), program.run([[7, 8]], [0]), list(answer)
+    assert answer.tokens == greedy(tiny[1], answer.prompt_tokens, 30)
 
 
 def test_sampling_and_bad_prompts(tiny):

@@ -132,6 +132,7 @@ def test_on_a_minimum_device_with_no_compiler_and_no_cache(name, from_wheel, tmp
     assert error <= 1e-4
 
 
+@pytest.mark.tooling
 def test_the_wheel_holds_all_that_a_run_needs(from_wheel, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((1, 2), np.float32))
     model = ROOT / "tests/serialization/graph_v1.pte"

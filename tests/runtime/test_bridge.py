@@ -7,7 +7,6 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
-from executorch.runtime import Runtime
 from torch import nn
 from torch.export import Dim
 
@@ -15,6 +14,8 @@ from support import assert_matches, check_export, command, to_numpy
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.runtime import InputError, load, register
 from vkdelegate.serialization.pte import ProgramFile
+
+pytestmark = pytest.mark.tooling
 
 
 def sandwich():
@@ -51,6 +52,8 @@ def test_load_runs_a_cpu_operator_between_dynamic_partitions(mixed):
 
 @pytest.mark.long
 def test_executorch_runs_our_partitions_beside_xnnpack():
+    from executorch.runtime import Runtime
+
     model, x = sandwich(), ids(2, 5)
     partitioners = [VulkanPartitioner(nn_module_blocklist=["1"]), XnnpackPartitioner()]
     data = (

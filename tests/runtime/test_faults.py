@@ -12,7 +12,6 @@ import time
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ import torch
 from torch import nn
 
 from leaks import cycle, resident_bytes
-from support import assert_matches, exported_bytes
+from support import VKDELEGATE, assert_matches, exported_bytes
 from vkdelegate.runtime import DeviceError, InputError, load
 from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.runtime.vulkan.device import open_device
@@ -135,7 +134,7 @@ def test_an_interrupted_run_leaves_the_program_usable(slow, monkeypatch):
 
 def test_ctrl_c_ends_the_command_cleanly(slow, tmp_path):
     (tmp_path / "slow.pte").write_bytes(slow[2])
-    arguments = [Path(sys.executable).with_name("vkdelegate"), "bench", "slow.pte", "--runs", "1000000"]
+    arguments = [*VKDELEGATE, "bench", "slow.pte", "--runs", "1000000"]
     environment = {**os.environ, "VKDELEGATE_CACHE": str(tmp_path)}
     # A shell starts its background jobs with Ctrl-C ignored, and a child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -176,3 +175,29 @@ def test_weights_load_without_a_second_host_copy(tmp_path):
         assert_matches(program.run(x.numpy()), model(x))
     # On a software device the one copy is itself host memory.
     assert heap < model[0].weight.nbytes and growth < 1.25 * sum(weight.nbytes for weight in model.parameters())
+
+
+FORKING = """
+import os, sys
+import numpy as np
+from vkdelegate.runtime import DeviceError, load
+
+program, x = load(sys.argv[1]), np.ones((3, 8), np.float32)
+if os.fork() == 0:
+    for action in (lambda: load(sys.argv[1]), lambda: program.run(x), program.reset):
+        try:
+            action()
+        except DeviceError as error:
+            print(error, flush=True)
+    program.close()
+    os._exit(0)
+assert os.wait()[1] == 0
+print(program.run(x)[0].shape)
+"""
+
+
+def test_a_forked_child_is_told_so_at_once(layer, tmp_path):
+    (tmp_path / "model.pte").write_bytes(layer[1])
+    arguments = [sys.executable, "-c", FORKING, tmp_path / "model.pte"]
+    *child, parent = subprocess.run(arguments, capture_output=True, text=True, timeout=120).stdout.splitlines()
+    assert len(child) == 3 and all("forked" in line and "spawn" in line for line in child) and parent == "(3, 4)"

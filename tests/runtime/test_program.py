@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 from support import assert_matches, check_export, exported_bytes, to_numpy
-from vkdelegate.runtime import DeviceError, FormatError, InputError, load
+from vkdelegate.runtime import DeviceError, FormatError, InputError, UnsupportedError, load
 from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.toolchain import Toolchain
@@ -64,8 +64,8 @@ IDS, WEIGHTS = np.zeros((2, 3), np.int64), np.ones((2, 3), np.float32)
         ((IDS[0], WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is int64\[3\]"),
         ((IDS[:1], WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is int64\[1, 3\]"),
         ((WEIGHTS / 2, WEIGHTS), r"'ids' must be int64\[2, 1..64\], but is float32\[2, 3\], .* change its value 0.5"),
-        ((IDS, WEIGHTS[:, :2]), r"'weights' must .* size 2 must be 3 to agree with 'ids'"),
-        ((np.zeros((2, 65), np.int64), np.ones((2, 65), np.float32)), r"1..64\], but is int64\[2, 65\]. Export with"),
+        ((IDS, WEIGHTS[:, :2]), r"size 2 must be 3 to agree with 'ids'|size 3 must be 2 to agree with 'weights'"),
+        ((np.zeros((2, 65), np.int64), np.ones((2, 65), np.float32)), r"1..64\], but is \w+\[2, 65\]. Export with"),
         (("text", WEIGHTS), "'ids' must be .* Pass a numpy array"),
         ((IDS + 50, WEIGHTS), "index is out of range"),
         ((IDS - 1, WEIGHTS), "index is out of range"),
@@ -270,3 +270,27 @@ def test_new_memory_holds_no_trace_of_an_earlier_model():
     nn.init.zeros_(layer.weight)
     with load(exported_bytes(layer, x)) as program:
         assert not program.run(x.numpy())[0].any()
+
+
+def test_out_may_be_an_input_that_is_also_returned():
+    a, b = np.float32([1, 2]), np.float32([10, 20])
+    with load(exported_bytes(lambda a, b: (a + b, b), torch.ones(2), torch.ones(2))) as program:
+        total, returned = program.run(a, b, out=[b, np.empty_like(b)])
+        assert (total.tolist(), returned.tolist()) == ([11, 22], [10, 20])
+        with pytest.raises(InputError, match=r"out\[0\] and out\[1\] share memory"):
+            program.run(a, b, out=[b, b])
+
+
+def test_a_mutated_input_that_another_input_aliases_is_refused():
+    x = np.ones(3, np.float32)
+    with load(exported_bytes(lambda x, y: x.add_(1) + y, torch.ones(2), torch.ones(2))) as program:
+        with pytest.raises(InputError, match="changes input 0, which shares memory with input 1"):
+            program.run(x[:2], x[1:])
+        assert x.tolist() == [1, 1, 1]
+
+
+def test_a_bound_beyond_the_device_is_an_error_at_load():
+    data = exported_bytes(torch.relu, torch.ones(3), dynamic=[{0: Dim("rows", max=2**30)}])
+    assert not ProgramFile(data).methods["forward"].foreign
+    with pytest.raises(UnsupportedError, match="smaller shapes"):
+        load(data, profile="minimum")

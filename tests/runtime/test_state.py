@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +8,9 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 from support import assert_matches, exported_bytes, to_numpy
+from vkdelegate.backend import ExportError
 from vkdelegate.partitioner import VulkanPartitioner
-from vkdelegate.runtime import load
+from vkdelegate.runtime import InputError, load
 from vkdelegate.serialization.pte import ProgramFile
 
 
@@ -117,3 +119,104 @@ def test_a_method_that_only_overwrites_state():
     with load(data) as program:
         assert_matches(program.run(x.numpy(), method="set"), x)
         assert_matches(program.run(x.numpy(), method="add"), 2 * x)
+
+
+class Store(nn.Module):
+    """One method, which is given the module and its inputs."""
+
+    def __init__(self, action, start=0.0):
+        super().__init__()
+        self.action = action
+        self.register_buffer("cells", torch.full((4,), start))
+
+    def forward(self, *inputs):
+        return self.action(self.cells, *inputs)
+
+
+def with_methods(partitioner=None, **methods):
+    programs = {name: torch.export.export(Store(action), tuple(inputs)) for name, (action, *inputs) in methods.items()}
+    edge = to_edge_transform_and_lower(programs, partitioner=[partitioner or VulkanPartitioner()])
+    return edge.to_executorch().buffer
+
+
+def push(cells, x):
+    cells.add_(x)
+
+
+def clear(cells):
+    cells.zero_()
+
+
+def peek(cells):
+    return cells * 1
+
+
+def test_methods_that_return_nothing_share_state_and_run_alone():
+    ones = torch.ones(4)
+    data = with_methods(push=(push, ones), clear=(clear,), peek=(peek,))
+    assert not any(method.foreign for method in ProgramFile(data).methods.values())
+    with load(data) as program:
+        for count in (1, 2):
+            program.run(ones.numpy(), method="push")
+            assert_matches(program.run(method="peek"), ones * count)
+        program.run(method="clear")
+        assert_matches(program.run(method="peek"), ones * 0)
+    assert not ProgramFile(exported_bytes(Store(push), ones)).methods["forward"].foreign
+
+
+def test_state_that_stays_with_executorch_is_reported_and_never_quietly_unshared():
+    partitioner = VulkanPartitioner(operator_blocklist=["aten.add"])
+    with_methods(partitioner, push=(push, torch.ones(4)))
+    assert "cells" in [node.name for node in partitioner.cpu_nodes]
+    with pytest.raises(ExportError, match="'cells' stays with ExecuTorch in 'push'"):
+        with_methods(partitioner, push=(push, torch.ones(4)), peek=(peek,))
+
+
+def write(cells, positions, x):
+    return cells.index_copy_(0, positions, x) * 1
+
+
+def add_then_look_up(cells, positions, x):
+    return cells.add_(1)[positions] + x
+
+
+@pytest.mark.parametrize("action", [write, add_then_look_up])
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_index_out_of_range_writes_nothing(action, count):
+    x, eager = torch.ones(count), Store(action)
+    with load(exported_bytes(Store(action), torch.arange(count), x)) as program:
+        with pytest.raises(InputError, match="out of range"):
+            program.run(np.array([2, 4])[-count:], x.numpy())
+        assert_matches(program.run(np.arange(count), x.numpy()), eager(torch.arange(count), x))
+
+
+def test_runs_are_refused_after_a_failure_that_changed_state():
+    def model(cells, position, later):
+        return (cells.index_copy_(0, position, torch.ones(1)).cumsum(0)[later],)
+
+    first = torch.tensor([0])
+    with load(exported_bytes(Store(model), first, first)) as program:
+        with pytest.raises(InputError, match="out of range"):
+            program.run([1], [4])
+        with pytest.raises(InputError, match=r"changed the model's state. Call `reset\(\)`"):
+            program.run([0], [3])
+        program.reset()
+        assert program.run([0], [3])[0].tolist() == [1]
+
+
+def test_a_wrong_out_costs_no_state():
+    with load(exported_bytes(Store(lambda cells, x: cells.add_(x) * 1), torch.ones(4))) as program:
+        with pytest.raises(InputError, match="must be a writable array"):
+            program.run(np.ones(4), out=[np.empty(3, np.float32)])
+        assert program.run(np.ones(4))[0].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("replacement", [b"", b"\xff" * (1 << 20)], ids=["shorter", "longer"])
+def test_a_loaded_program_outlives_its_file(tmp_path, replacement):
+    path = tmp_path / "model.pte"
+    path.write_bytes(exported_bytes(Store(lambda cells, x: cells.add_(x) * 1, start=5.0), torch.ones(4)))
+    with load(path) as program:
+        program.run(np.ones(4))
+        path.write_bytes(replacement)
+        program.reset()
+        assert program.run(np.ones(4))[0].tolist() == [6] * 4

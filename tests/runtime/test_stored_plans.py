@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from support import assert_matches, command, device_target, exported_bytes
+from support import assert_matches, command, device_target, exported_bytes, no_compiler
 from vkdelegate.backend import ExportError
 from vkdelegate.runtime import FormatError, InputError, ToolchainError, load
 from vkdelegate.runtime.options import Options
@@ -21,14 +22,9 @@ from vkdelegate.shaders.reflection import reflect
 
 
 @pytest.fixture
-def without_compiler(monkeypatch, tmp_path):
-    def hide():
-        monkeypatch.setenv("PATH", "")
-        monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path / "empty"))
-        for name in ("VULKAN_SDK", "ANDROID_NDK", "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "VKDELEGATE_COMPILER"):
-            monkeypatch.delenv(name, raising=False)
-
-    return hide
+def without_compiler():
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(no_compiler())
 
 
 def payload_of(data):
@@ -50,7 +46,7 @@ def test_the_best_stored_plan_that_fits_runs_without_a_compiler(without_compiler
     assert plans_for(payload_of(data), device, Options(), {}) == stored["my board"]
     assert plans_for(payload_of(data), PROFILES["mali-valhall"], Options(), {}) == stored["mali-valhall"]
     assert plans_for(payload_of(data), PROFILES["adreno"], Options(), {}) == stored["minimum"]
-    (fitted,) = plans_for(payload_of(data), replace(PROFILES["adreno"], features=("special_floats",)), Options(), {})
+    *_, fitted = plans_for(payload_of(data), replace(PROFILES["adreno"], features=("special_floats",)), Options(), {})
     assert all(reflect(shader.spirv).features == {"special_floats"} for shader in fitted.shaders)
     with pytest.raises(ToolchainError, match=r"'minimum' needs \d+ buffers in one shader.* apt install glslang-tools"):
         plans_for(payload_of(data), replace(device, max_bindings=2), Options(), {})

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 from vkdelegate.runtime import InputError
 from vkdelegate.runtime.chat import render_chat
+from vkdelegate.runtime.detokenizer import Detokenizer
 from vkdelegate.runtime.sampling import Sampler
 from vkdelegate.serialization.text_model import TextModel
 
@@ -26,3 +28,34 @@ def test_a_chat_template_cannot_leave_the_sandbox():
     model = TextModel(8, [], None, "{{ messages.__class__.__mro__[1].__subclasses__() }}", {})
     with pytest.raises(InputError, match="unsafe"):
         render_chat(model, [])
+
+
+def test_a_chat_template_gets_no_tools_as_none():
+    template = "{{ tools is none }} {{ documents is none }} {{ messages | tojson(indent=None) }}"
+    assert render_chat(TextModel(8, [], None, template, {}), [{"a": "<é>"}]) == 'True True [{"a": "<é>"}]'
+
+
+@pytest.fixture(scope="module")
+def byte_fallback():
+    """As in Llama 2 and Gemma, a character that has no token is spelled in bytes."""
+    words = ["▁", "▁hi", "▁ok", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0), *((word, -1) for word in words)], 0, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def streamed(tokenizer, prompt, tokens):
+    text = Detokenizer(tokenizer.decode, tokenizer.encode(prompt).ids)
+    return "".join([*map(text.add, tokens), text.rest()])
+
+
+@pytest.mark.parametrize("prompt", [" hi 😀\n", " hi 😀😀", "é\n\n\n", " hi"])
+@pytest.mark.parametrize("answer", ["\n😀 ok", " ok é😀", "  \ufffd ok"])
+def test_streamed_text_is_whole(byte_fallback, prompt, answer):
+    assert streamed(byte_fallback, prompt, byte_fallback.encode(answer).ids) == answer
+
+
+def test_a_character_that_is_cut_short_spoils_only_itself(byte_fallback):
+    assert streamed(byte_fallback, " hi", byte_fallback.encode("é😀").ids[:-3]) == "é\ufffd"

@@ -1,10 +1,17 @@
+import contextlib
+import itertools
+import struct
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from executorch.exir import to_edge_transform_and_lower
 
 from fuzz import fuzz
-from vkdelegate.runtime import FormatError, load
+from support import Function, assert_matches, to_numpy
+from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.runtime import FormatError, VkDelegateError, load
 from vkdelegate.serialization import graph as graphs
 from vkdelegate.serialization.files import with_checksum
 from vkdelegate.serialization.graph import BACKEND_ID, Graph, Node, Value, decode_graph, encode_graph
@@ -17,6 +24,7 @@ DATA = Path(__file__).with_name("graph_v1.pte").read_bytes()
 PAYLOAD = ProgramFile(DATA).methods["forward"].calls[0].payload
 
 
+@pytest.mark.tooling
 def test_a_sample_of_mutations():
     assert "FormatError" in fuzz(100, seed=1)
 
@@ -67,3 +75,27 @@ def test_a_plan_that_reaches_past_its_buffers_is_refused():
     assert decode_plans(encode_plans([plan])) == (plan,)
     with pytest.raises(FormatError, match="plan is inconsistent"):
         decode_plans(encode_plans([replace(plan, buffers=tuple(replace(b, size=4) for b in plan.buffers))]))
+
+
+def test_only_the_known_identifier_is_accepted():
+    without_checksum = bytes(ProgramFile(DATA).with_appendix({})[0])
+    with pytest.raises(FormatError, match="another format than ET12"):
+        load(without_checksum.replace(b"ET12", b"ET13", 1))
+
+
+def test_no_changed_bit_in_the_wiring_of_a_file_without_a_checksum_gives_another_result():
+    def model(x, y):
+        return x - y, x * y + 1
+
+    inputs = torch.randn(2, 3), torch.randn(2, 3)
+    exported = torch.export.export(Function(model), inputs)
+    data = to_edge_transform_and_lower(exported, partitioner=[VulkanPartitioner(targets=None)]).to_executorch().buffer
+    method = ProgramFile(data).methods["forward"]
+    for slots in (method.inputs, method.outputs, method.calls[0].arguments):
+        vector = struct.pack(f"<{1 + len(slots)}i", len(slots), *slots)
+        start = data.index(vector)
+        for byte, bit in itertools.product(range(start, start + len(vector), 4), range(3)):
+            changed = bytearray(data)
+            changed[byte] ^= 1 << bit
+            with contextlib.suppress(VkDelegateError), load(changed) as program:
+                assert_matches(program.run(*map(to_numpy, inputs)), model(*inputs))

@@ -1,15 +1,14 @@
 import json
 import math
-import os
 import subprocess
-import sys
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import ROOT
-from vkdelegate.runtime import FormatError, load
+from support import ROOT, load_stored
+from vkdelegate.runtime import FormatError, InputError, load
 from vkdelegate.serialization.graph import GRAPH_VERSION, Graph, Node, Value, decode_graph, encode_graph
 from vkdelegate.serialization.profiles import find_target
 from vkdelegate.serialization.pte import ProgramFile
@@ -35,7 +34,7 @@ def test_a_graph_survives_a_file():
 def test_flatc_reads_our_bytes_with_our_schemas(tmp_path):
     (tmp_path / "graph.bin").write_bytes(encode_graph(small_graph()))
     (tmp_path / "plan.bin").write_bytes(schema("plan").encode({"version": 1, "plans": [PLAN]}))
-    flatc = next(Path(sys.prefix).glob("lib/*/site-packages/executorch/data/bin/flatc"))
+    flatc = resources.files("executorch.data.bin") / "flatc"
     for name in ("graph", "plan"):
         definition = ROOT / f"serialization/schemas/{name}.fbs"
         subprocess.run([flatc, "--json", "--strict-json", definition, "--", f"{name}.bin"], cwd=tmp_path, check=True)
@@ -49,15 +48,26 @@ def test_a_newer_version_is_refused():
         decode_graph(schema("graph").encode({"version": GRAPH_VERSION + 1}))
 
 
-@pytest.mark.parametrize("has_compiler", [True, False], ids=["from its graph", "from its stored plan"])
-def test_a_file_of_version_1_runs(has_compiler, monkeypatch):
+BOTH_WAYS = pytest.mark.parametrize("open_program", [load, load_stored], ids=["from its graph", "from its stored plan"])
+
+
+@BOTH_WAYS
+def test_a_file_of_version_1_runs(open_program):
     """Its model adds `x @ [[1, 2], [3, 4]].T` to a buffer that starts at 10, and returns the sum over x's rows."""
-    if not has_compiler:
-        monkeypatch.setenv("PATH", "")
-        monkeypatch.setenv("VKDELEGATE_CACHE", os.devnull)
-    with load(Path(__file__).with_name("graph_v1.pte")) as program:
+    with open_program(Path(__file__).with_name("graph_v1.pte")) as program:
         assert program.run(np.ones((1, 2), np.float32))[0].tolist() == [13, 17]
         assert program.run(np.ones((3, 2), np.float32))[0].tolist() == [22, 38]
+
+
+@BOTH_WAYS
+def test_a_file_of_version_2_runs(open_program):
+    """The same model, which also takes no rows, refuses three, and asserts that x is not negative."""
+    with open_program(Path(__file__).with_name("graph_v2.pte")) as program:
+        assert program.run(np.ones((2, 2), np.float32))[0].tolist() == [16, 24]
+        for x, message in ((np.ones((3, 2)), "!= 3"), (-np.ones((1, 2)), "x is negative")):
+            with pytest.raises(InputError, match=message):
+                program.run(x)
+        assert program.run(np.ones((0, 2), np.float32))[0].tolist() == [16, 24]
 
 
 def test_a_tuning_of_version_1_opens():

@@ -17,7 +17,7 @@ def script(path, body):
     return str(path)
 
 
-@pytest.mark.parametrize("compiler", ["glslc", "glslangValidator"])
+@pytest.mark.parametrize("compiler", [pytest.param("glslc", marks=pytest.mark.tooling), "glslangValidator"])
 def test_either_compiler_alone_is_enough(compiler, tmp_path, monkeypatch):
     (tmp_path / compiler).symlink_to(shutil.which(compiler))
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -28,6 +28,7 @@ def test_either_compiler_alone_is_enough(compiler, tmp_path, monkeypatch):
         find_toolchain(Target()).compile(["#version 450\nvoid main() { oops; }"])
 
 
+@pytest.mark.tooling
 def test_the_most_capable_compiler_is_used_wherever_it_is(tmp_path, monkeypatch, caplog):
     glslc, grep = shutil.which("glslc"), shutil.which("grep")
     refusal = f"if {grep} -q spirv_intrinsics *.comp; then echo 'extension not supported'; exit 1; fi"

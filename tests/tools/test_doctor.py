@@ -1,7 +1,7 @@
 import json
 import os
 
-from support import command
+from support import command, first_on_path
 
 
 def doctor(**environment):
@@ -19,5 +19,5 @@ def test_with_no_driver_and_with_no_loader(tmp_path):
     status, report = doctor(VK_DRIVER_FILES="/none", VK_ICD_FILENAMES="/none")
     assert status == 1 and report["loader"] and "mesa-vulkan-drivers" in report["problems"][0]
     (tmp_path / "vulkan.py").write_text("raise OSError('Cannot find Vulkan SDK version.')")
-    result = command("doctor", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    result = command("doctor", env={**os.environ, **first_on_path(tmp_path)})
     assert result.returncode == 1 and "Compiler: /" in result.stdout and "apt install libvulkan1" in result.stdout

@@ -44,6 +44,7 @@ def test_the_built_in_cases_of_ops_pass():
     assert all(case["passed"] and case["microseconds"] > 0 for case in cases)
 
 
+@pytest.mark.tooling
 def test_every_declared_variant_compiles_to_valid_spirv(tmp_path, needs_matrix_units):
     variants = report("shaders", "-o", tmp_path)["variants"]
     left_out = [item for item in variants if "spirv_bytes" not in item]

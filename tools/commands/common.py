@@ -14,7 +14,8 @@ import typer
 
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.program import Program
-from vkdelegate.serialization.errors import ExportError
+from vkdelegate.serialization.errors import ExportError, InputError
+from vkdelegate.serialization.files import destination_problem
 from vkdelegate.serialization.graph import StorageKind
 from vkdelegate.serialization.profiles import PROFILES
 from vkdelegate.serialization.pte import ProgramFile
@@ -31,6 +32,7 @@ class StorageChoice(str, Enum):
     TEXTURE = "texture"
 
 
+_EXTRAS = {"transformers": "hf", "torch": "export", "executorch": "export", "torchao": "export"}
 TARGET_NAMES = f"a profile ({', '.join(PROFILES)}) or a file from `doctor --json`"
 
 Model = Annotated[Path, typer.Argument(help="A .pte file.")]
@@ -61,6 +63,11 @@ def storage_kind(choice: StorageChoice | None) -> StorageKind | None:
     return None if choice is None else choice.value
 
 
+def check_output(path: Path | None, *sources: str | Path) -> None:
+    if path and (problem := destination_problem(path, sources)):
+        raise InputError(problem)
+
+
 def load_with_progress(file: ProgramFile, options: Options) -> Program:
     with console.progress() as progress:
         return Program(file, replace(options, progress=progress))
@@ -74,8 +81,10 @@ def needing_torch(activity: str) -> Iterator[None]:
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
         yield
-    except ModuleNotFoundError as error:
-        extra = "hf" if error.name == "transformers" else "export"
+    except ImportError as error:
+        if not (extra := _EXTRAS.get(error.name or "")):
+            # transformers names the package that a particular model needs, such as timm.
+            raise ExportError(f"{activity} needs a package that is missing or broken: {str(error).strip()}") from error
         raise ExportError(
             f"{activity} needs {error.name}. Install vkdelegate with its [{extra}] extra: `pip install '.[{extra}]'`"
         ) from error

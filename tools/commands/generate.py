@@ -43,7 +43,7 @@ def generate(
             sys.stdout.write(console.printable(piece) if sys.stdout.isatty() else piece)
             sys.stdout.flush()
     print()
-    console.messages.print(
+    console.tell(
         f"{len(tokens)} prompt tokens in {answer.prefill_seconds:.3f} s, then {len(answer.tokens)} new ones at "
         f"{answer.tokens_per_second:.1f} tokens a second, on {program.device_name}"
     )

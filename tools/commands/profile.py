@@ -13,7 +13,7 @@ from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.discovery import NoCompilerError
 from vkdelegate.tools import console
-from vkdelegate.tools.arrays import made_up_inputs, read_inputs
+from vkdelegate.tools.arrays import input_paths, made_up_inputs, read_inputs
 from vkdelegate.tools.commands import common
 from vkdelegate.tools.summary import MethodSummary
 
@@ -43,6 +43,7 @@ def profile(
     from vkdelegate.tools.profiling import as_trace, profile_run
 
     file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage))
+    common.check_output(trace, model, *file.external_paths, *input_paths(inputs or []))
     expected = MethodSummary(file, method).inputs
     arrays = read_inputs(inputs, expected) if inputs else made_up_inputs(expected)
     with common.load_with_progress(file, options) as program:

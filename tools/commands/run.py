@@ -11,7 +11,7 @@ from vkdelegate.runtime.arguments import describe
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console
-from vkdelegate.tools.arrays import made_up_inputs, read_inputs, write_outputs
+from vkdelegate.tools.arrays import input_paths, made_up_inputs, read_inputs, write_outputs
 from vkdelegate.tools.commands import common
 from vkdelegate.tools.summary import MethodSummary
 
@@ -31,6 +31,7 @@ def run(
 ) -> None:
     """Run a model once. The outputs are saved as output_0, output_1 and so on."""
     file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage), timeout)
+    common.check_output(output, model, *file.external_paths, *input_paths(inputs or []))
     arrays = read_inputs(inputs or [], MethodSummary(file, method).inputs)
     with common.load_with_progress(file, options) as program:
         results = program.run(*arrays, method=method)

@@ -32,13 +32,12 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Time each kernel's candidates on this device, and keep the winners in the cache for later loads."""
-    from vkdelegate.compiler.rewrites import single_step
+    from vkdelegate.compiler.special_cases import single_step
     from vkdelegate.tools.tuning import Tuner
     from vkdelegate.tools.workbench import open_bench
 
     file, results = ProgramFile(model, data), []
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise InputError(f"cannot write {output}: name a file in a folder that exists")
+    common.check_output(output, *file.external_paths)
     with open_bench(file.weight, Options(device, profile, compiler)) as bench, console.progress() as progress:
         name, payloads = (
             bench.session.device.adapter.name,
