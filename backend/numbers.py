@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import cast_symbool_to_symint_guardless
 from torch.fx.graph import magic_methods
 
 from vkdelegate.backend.editing import Inserter
@@ -39,7 +38,6 @@ _ARITHMETIC: dict[Any, Any] = {
     torch.sym_max: _aten.maximum.default,
     torch.sym_min: _aten.minimum.default,
     torch.sym_float: _aten.clone.default,
-    cast_symbool_to_symint_guardless: _aten.clone.default,
     **{getattr(torch, f"_sym_{name}"): getattr(_aten, name).default for name in ("sqrt", "sin", "cos", "tanh", "log2")},
 }
 # The overload that takes a tensor wherever another of the same name takes a number.

@@ -107,7 +107,6 @@ def test_checks_of_data():
     def model(x, count):
         torch._assert_async((x > -9).all(), "x is too low")
         torch._assert_async((x < 9).all())
-        torch._check((x != 5).all().item())
         torch._check(count.item() <= 3)
         return x * count.item()
 
@@ -118,7 +117,6 @@ def test_checks_of_data():
         for x, count, message in (
             ([-10, 8.5], 2, "x is too low"),
             ([10, 1], 2, "_assert_async"),
-            ([5, 1], 2, "all_3.item"),
             ([1, 1], 4, r"inputs_1.item\(\) <= 3"),
         ):
             with pytest.raises(InputError, match=message):
@@ -126,15 +124,18 @@ def test_checks_of_data():
         assert program.run(np.float32([1, 2]), 3)[0].tolist() == [3, 6]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch cannot trace a check of a float")
-def test_a_check_of_a_float():
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch cannot trace such checks")
+def test_checks_of_a_float_and_a_bool():
     def model(x):
         torch._check(x.sum().item() > 0)
+        torch._check((x != 5).all().item())
         return x + 1
 
     with load(exported_bytes(model, torch.ones(2))) as program:
         with pytest.raises(InputError, match=r"sum_1.item\(\) > 0"):
             program.run([-1, -1])
+        with pytest.raises(InputError, match=r"all_1.item\(\)"):
+            program.run([5, 1])
         assert program.run([1, 2])[0].tolist() == [2, 3]
 
 
