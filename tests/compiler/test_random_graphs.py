@@ -10,6 +10,7 @@ from torch.export import Dim
 
 from support import Traced, assert_matches, check, exported_bytes, load_stored, quick, to_numpy
 from vkdelegate.runtime import load
+from vkdelegate.serialization.symbolic import evaluate
 
 SEEDS = quick(range(40), *range(6))
 
@@ -53,7 +54,9 @@ def test_random_graph_matches_eager(seed):
     traced = Traced(model, torch.randn(sizes[0], 7, sizes[2]), dynamic=({1: Dim.DYNAMIC(min=3, max=12)},))
     (length,) = traced.graph.symbols  # torch.export raises the lower bound where a reshape guards against it
     assert (length.low, length.high) == (4 if seed == 30 else 3, 12)
-    traced.check(*((torch.randn(sizes[0], n, sizes[2]),) for n in (length.low, length.high)), tolerance=1e-4)
+    margins = [condition.margin for condition in traced.graph.conditions]  # and rules out others in between
+    allowed = [n for n in range(length.low, 13) if all(evaluate(margin, {length: n}) >= 0 for margin in margins)]
+    traced.check(*((torch.randn(sizes[0], n, sizes[2]),) for n in (allowed[0], allowed[-1])), tolerance=1e-4)
 
 
 class RandomModel(torch.nn.Module):

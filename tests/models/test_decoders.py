@@ -24,8 +24,8 @@ from vkdelegate.backend import ExportError
 from vkdelegate.backend.decoder import cached_attention, capture_decoder
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.settings import Settings
+from vkdelegate.compiler.passes.special_cases import single_step
 from vkdelegate.compiler.planner import Planner
-from vkdelegate.compiler.special_cases import single_step
 from vkdelegate.runtime import InputError, generate, load
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools.exporting import Request, export_source
@@ -76,10 +76,10 @@ def check_spans(model, precision, context, spans, targets):
     program = capture_decoder(model, context, max(end - start for start, end in spans), precision)
     direct = direct_graph(decompose(program), Settings(precision))
     runs = [(tokens[:, start:end], torch.tensor([start])) for start, end in spans]
+    tolerance = max(TOLERANCE[precision], 2 * relative_error(half, expected))
     for target in targets:
         for (_, end), results in zip(spans, run_direct(direct, runs, target)):
-            theirs = relative_error(half[:, end - 1], expected[:, end - 1])
-            assert_matches(results, expected[:, end - 1], max(TOLERANCE[precision], 2 * theirs))
+            assert_matches(results, expected[:, end - 1], tolerance)
 
 
 @pytest.mark.parametrize(
