@@ -41,7 +41,7 @@ from vkdelegate.backend.translator import (
     only_asserts,
     operator_name,
 )
-from vkdelegate.compiler.lowering import lower_node
+from vkdelegate.compiler.ops.lowering import lower_node
 from vkdelegate.serialization.errors import UnsupportedError
 
 _log = logging.getLogger("vkdelegate")

@@ -19,7 +19,7 @@ from vkdelegate.backend.state import check_sharing
 from vkdelegate.backend.stored_plans import compile_stored_plans
 from vkdelegate.backend.translator import Translator, is_size, is_size_check
 from vkdelegate.backend.weights import may_be_halved, store_weight
-from vkdelegate.compiler.layer_weights import layer_weights
+from vkdelegate.compiler.passes.layer_weights import layer_weights
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.graph import MAX_NODES, Graph, Node, Value, WeightData
 from vkdelegate.serialization.payload import encode_payload

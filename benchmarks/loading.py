@@ -15,8 +15,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from vkdelegate.compiler.memory import lifetimes
-from vkdelegate.compiler.placement import activations
+from vkdelegate.compiler.scheduling.memory import lifetimes
+from vkdelegate.compiler.scheduling.placement import activations
 from vkdelegate.runtime import load
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.session import graph_sources

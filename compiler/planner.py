@@ -5,22 +5,22 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from vkdelegate.compiler.choosing import Chooser, best_guess
-from vkdelegate.compiler.codegen import RenderedKernel, render_kernel
-from vkdelegate.compiler.costs import flops, source_nodes, traffic
-from vkdelegate.compiler.folded_norms import is_lossy, with_folded_norms
-from vkdelegate.compiler.forwarding import with_forwarded_rows
-from vkdelegate.compiler.fusion import Kernel, fuse
-from vkdelegate.compiler.images import Images
-from vkdelegate.compiler.inlining import Inliner
-from vkdelegate.compiler.ir import Matmul, Pointwise, Tap, Tensor, topological_order
+from vkdelegate.compiler.codegen.images import Images
+from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, Tap, Tensor, topological_order
 from vkdelegate.compiler.kernels import family_of
+from vkdelegate.compiler.kernels.choosing import Chooser, best_guess
+from vkdelegate.compiler.kernels.costs import flops, source_nodes, traffic
 from vkdelegate.compiler.kernels.family import Job
-from vkdelegate.compiler.lowering import Lowered, lower
-from vkdelegate.compiler.memory import Hazards, schedule
-from vkdelegate.compiler.placement import Placement, activations
-from vkdelegate.compiler.precision import HalfPolicy
-from vkdelegate.compiler.special_cases import empty_cases, single_step
+from vkdelegate.compiler.kernels.rendering import RenderedKernel, render_kernel
+from vkdelegate.compiler.ops.lowering import Lowered, lower
+from vkdelegate.compiler.passes.folded_norms import is_lossy, with_folded_norms
+from vkdelegate.compiler.passes.forwarding import with_forwarded_rows
+from vkdelegate.compiler.passes.fusion import Kernel, fuse
+from vkdelegate.compiler.passes.inlining import Inliner
+from vkdelegate.compiler.passes.precision import HalfPolicy
+from vkdelegate.compiler.passes.special_cases import empty_cases, single_step
+from vkdelegate.compiler.scheduling.memory import Hazards, schedule
+from vkdelegate.compiler.scheduling.placement import Placement, activations
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import MAX_ELEMENTS, Graph, Value
 from vkdelegate.serialization.plan import Dispatch, Plan, Port, Shader

@@ -1,9 +1,9 @@
 """Runs exported programs on Vulkan. It needs neither torch nor ExecuTorch."""
 
-from vkdelegate.runtime.bridge import register
-from vkdelegate.runtime.generation import Generation, generate
+from vkdelegate.runtime.executorch.bridge import register
 from vkdelegate.runtime.kernel import Kernel, KernelResult
 from vkdelegate.runtime.program import Program, load
+from vkdelegate.runtime.tasks.generation import Generation, generate
 from vkdelegate.serialization.errors import (
     DeviceError,
     FormatError,

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.compiler.executorch_vulkan.blob import Blob, IntegerEntry, TensorEntry
-from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.partition import Partition
+from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.serialization.errors import InputError, damaged
+from vkdelegate.serialization.executorch_blob import Blob, IntegerEntry, TensorEntry
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.graph import Graph
 from vkdelegate.serialization.payload import GraphSource
@@ -41,7 +41,7 @@ class ImportedGraph:
 
     def graph(self) -> Graph:
         # Slow to import, and a warm load does without.
-        from vkdelegate.compiler.executorch_vulkan.translation import Translator, check_operators
+        from vkdelegate.compiler.importers.executorch_vulkan.translation import Translator, check_operators
 
         check_operators(self.blob)
         try:
@@ -63,7 +63,7 @@ class ImportedPartition:
         self._by_shapes: dict[tuple[Any, ...], Partition] = {}
         self._size_inputs: set[int] = set()
         if any(isinstance(entry, IntegerEntry) for entry in blob.entries):
-            from vkdelegate.compiler.executorch_vulkan.translation import check_operators, size_inputs
+            from vkdelegate.compiler.importers.executorch_vulkan.translation import check_operators, size_inputs
 
             # Its sizes are surely dynamic, so a plan at their bounds would seldom be used.
             check_operators(blob)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.arguments import as_array
+from vkdelegate.runtime.execution.arguments import as_array
+from vkdelegate.runtime.execution.timing import Timer, time_repeated
+from vkdelegate.runtime.execution.transfers import Transfers
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.timing import Timer, time_repeated
-from vkdelegate.runtime.transfers import Transfers
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.descriptors import create_descriptor_sets
 from vkdelegate.runtime.vulkan.device import Scope, open_device

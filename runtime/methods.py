@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.runtime import bridge
-from vkdelegate.runtime.arguments import as_array, solve_sizes
-from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.partition import Partition
+from vkdelegate.runtime.execution.arguments import as_array, solve_sizes
+from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.partition import Partition
+from vkdelegate.runtime.executorch import bridge
 from vkdelegate.runtime.session import Session, graph_sources
 from vkdelegate.runtime.signature import describe_method, from_slot
 from vkdelegate.runtime.wiring import check_wiring

@@ -65,7 +65,7 @@ def _compiled(payload: GraphSource, target: Target, toolchain: Toolchain, option
         return decode_plans(cached)
 
     # Slow to import, and a warm load does without.
-    from vkdelegate.compiler.choosing import tuned
+    from vkdelegate.compiler.kernels.choosing import tuned
     from vkdelegate.compiler.planner import compile_plans
 
     graph = payload.graph()

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.arguments import check_count
+from vkdelegate.runtime.execution.arguments import check_count
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.results import check_out, deliver, mutated_inputs

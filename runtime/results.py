@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.runtime.arguments import describe
-from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.loans import claim
+from vkdelegate.runtime.execution.arguments import describe
+from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.loans import claim
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import Method
 

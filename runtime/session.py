@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 
-from vkdelegate.runtime.executable import Executable
+from vkdelegate.runtime.execution.executable import Executable
+from vkdelegate.runtime.execution.partition import Partition
+from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.imported import ImportedGraph, ImportedPartition
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.partition import Partition
 from vkdelegate.runtime.plans import plans_for, winners_for
 from vkdelegate.runtime.vulkan.device import Scope, open_device
-from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.graph import BACKEND_ID
 from vkdelegate.serialization.payload import GraphSource, Payload
 from vkdelegate.serialization.pte import Method

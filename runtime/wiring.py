@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.imported import ImportedGraph, ImportedPartition
-from vkdelegate.runtime.partition import Partition
 from vkdelegate.serialization.errors import damaged
 from vkdelegate.serialization.payload import Payload
 from vkdelegate.serialization.plan import Port

@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import torch
 
-from vkdelegate.compiler.executorch_vulkan import operators  # noqa: F401
 from vkdelegate.compiler.ops.registry import LOWERINGS, reason_for_missing
 from vkdelegate.shaders.operations import OPERATIONS, spelling
 

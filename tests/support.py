@@ -19,14 +19,14 @@ from vkdelegate.backend import export
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.exporter import capture
 from vkdelegate.backend.settings import Settings
-from vkdelegate.compiler.choosing import best_guess
+from vkdelegate.compiler.kernels.choosing import best_guess
 from vkdelegate.compiler.planner import Planner, compile_plans
 from vkdelegate.runtime import load
-from vkdelegate.runtime.executable import Executable
+from vkdelegate.runtime.execution.executable import Executable
+from vkdelegate.runtime.execution.partition import Partition
+from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.partition import Partition
 from vkdelegate.runtime.vulkan.device import Scope, open_device
-from vkdelegate.runtime.weights import Weights
 from vkdelegate.serialization.plan import decode_plans, encode_plans
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import find_toolchain

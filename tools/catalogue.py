@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from vkdelegate.compiler.codegen import render_kernel
-from vkdelegate.compiler.images import Images
+from vkdelegate.compiler.codegen.images import Images
 from vkdelegate.compiler.kernels import family_of
 from vkdelegate.compiler.kernels.family import Job
+from vkdelegate.compiler.kernels.rendering import render_kernel
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.variants import Variant, declared_variants, templates

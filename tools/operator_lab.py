@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.exporter import capture
 from vkdelegate.backend.settings import Settings
-from vkdelegate.runtime.arguments import describe
+from vkdelegate.runtime.execution.arguments import describe
+from vkdelegate.runtime.execution.timing import time_whole_plan
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.timing import time_whole_plan
 from vkdelegate.serialization.errors import VkDelegateError
 from vkdelegate.serialization.graph import Precision, StorageKind
 from vkdelegate.tools import cases as built_in

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.runtime.arguments import solve_sizes
-from vkdelegate.runtime.executable import Array, Executable
+from vkdelegate.runtime.execution.arguments import solve_sizes
+from vkdelegate.runtime.execution.executable import Array, Executable
+from vkdelegate.runtime.execution.timing import time_dispatches, time_whole_plan
 from vkdelegate.runtime.program import Program
-from vkdelegate.runtime.timing import time_dispatches, time_whole_plan
 from vkdelegate.serialization.symbolic import evaluate, upper
 from vkdelegate.tools.probes.roofline import Roofline
 

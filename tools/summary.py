@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from vkdelegate.runtime.arguments import describe
+from vkdelegate.runtime.execution.arguments import describe
 from vkdelegate.runtime.session import graph_sources
 from vkdelegate.runtime.signature import describe_method
 from vkdelegate.serialization.plan import Parameter, Plan, Role

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkdelegate.compiler.choosing import signature, tuned
 from vkdelegate.compiler.kernels import family_of
-from vkdelegate.runtime.executable import Array, Executable
-from vkdelegate.runtime.timing import time_dispatches, time_whole_plan
+from vkdelegate.compiler.kernels.choosing import signature, tuned
+from vkdelegate.runtime.execution.executable import Array, Executable
+from vkdelegate.runtime.execution.timing import time_dispatches, time_whole_plan
 from vkdelegate.serialization.graph import Graph
 from vkdelegate.serialization.tuning import Winners
 from vkdelegate.shaders.toolchain import Progress

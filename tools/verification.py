@@ -14,7 +14,7 @@ from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.translator import dtype_name
-from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.dtypes import FLOATS, HALF_MAX
 from vkdelegate.serialization.errors import InputError

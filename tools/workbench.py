@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.compiler.choosing import Chooser, best_guess
+from vkdelegate.compiler.kernels.choosing import Chooser, best_guess
 from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.planner import Planner
-from vkdelegate.runtime.executable import Array, Executable
+from vkdelegate.runtime.execution.executable import Array, Executable
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.session import Session
 from vkdelegate.serialization.graph import Graph, Value

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.serialization.graph import Graph, Node, Precision, Value, WeightData
 
 

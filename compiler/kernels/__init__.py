@@ -1,7 +1,6 @@
 """Kernel families. Each module ranks the legal variants of its templates and fills in the one that is chosen."""
 
-from vkdelegate.compiler import ir
-from vkdelegate.compiler.fusion import Kernel
+from vkdelegate.compiler.ir import primitives as ir
 from vkdelegate.compiler.kernels import (
     attention,
     attention_vector,
@@ -16,6 +15,7 @@ from vkdelegate.compiler.kernels import (
     transpose,
 )
 from vkdelegate.compiler.kernels.family import Family
+from vkdelegate.compiler.passes.fusion import Kernel
 
 _FAMILIES: dict[type[ir.Tensor], Family] = {
     ir.Pointwise: pointwise,

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Attention
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import Attention
 from vkdelegate.compiler.kernels.family import Job, Launch
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.shaders.dtypes import literal

@@ -1,7 +1,7 @@
 """Flash attention for one query, as in each step of a decoder."""
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import VectorAttention
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import VectorAttention
 from vkdelegate.compiler.kernels.attention import scoring
 from vkdelegate.compiler.kernels.family import Job, Launch
 from vkdelegate.serialization.symbolic import upper

@@ -1,7 +1,7 @@
 """A user's own shader, between generated hooks."""
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Custom, unflatten
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import Custom, unflatten
 from vkdelegate.compiler.kernels.family import Job, Launch
 from vkdelegate.serialization.symbolic import Dim, Shape, product, upper
 from vkdelegate.shaders.dtypes import literal

@@ -1,7 +1,7 @@
 """Depthwise convolution, with neighbouring outputs sharing their loads."""
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Depthwise
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import Depthwise
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.serialization.symbolic import Dim, ceil_div, exact_divide, upper
 from vkdelegate.shaders.variants import Variant, supported_variants

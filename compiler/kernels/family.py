@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from vkdelegate.compiler.fusion import Kernel
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.layout import Storages
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.layout import Storages
+from vkdelegate.compiler.passes.fusion import Kernel
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Dim, exact_divide
 from vkdelegate.serialization.target import Target

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Field, IntegerMatmul, NormalizedMatmul, field
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import Field, IntegerMatmul, NormalizedMatmul, field
+from vkdelegate.compiler.ir.scalar import Scalar, cast, loads
 from vkdelegate.compiler.kernels import matmul_register
 from vkdelegate.compiler.kernels.family import Job, Launch
 from vkdelegate.compiler.kernels.matmul_tiles import OPERAND_DTYPES, Problem, estimated_time, has_matrix_units, tiling
-from vkdelegate.compiler.scalar import Scalar, cast, loads
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants

@@ -2,7 +2,7 @@
 
 import math
 
-from vkdelegate.compiler.hooks import Hooks
+from vkdelegate.compiler.codegen.hooks import Hooks
 from vkdelegate.compiler.kernels.family import Job, Launch
 from vkdelegate.serialization.symbolic import ceil_div, upper
 from vkdelegate.shaders.variants import Variant, supported_variants

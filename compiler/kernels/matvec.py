@@ -2,11 +2,11 @@
 
 import math
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Field, Matvec, axes, tensors_read
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.layout import vector_of
+from vkdelegate.compiler.ir.primitives import Field, Matvec, axes, tensors_read
+from vkdelegate.compiler.ir.scalar import Op
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
-from vkdelegate.compiler.layout import vector_of
-from vkdelegate.compiler.scalar import Op
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import ceil_div, exact_divide, upper
 from vkdelegate.shaders.dtypes import literal

@@ -2,8 +2,8 @@
 
 import math
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Norm
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import Norm
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.serialization.symbolic import ceil_div, upper
 from vkdelegate.shaders.dtypes import literal

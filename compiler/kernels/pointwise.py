@@ -1,9 +1,9 @@
 """One thread for each vector of results, in the order in which they are stored."""
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Scatter
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.layout import index_at
+from vkdelegate.compiler.ir.primitives import Scatter
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
-from vkdelegate.compiler.layout import index_at
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import ceil_div, product, upper
 from vkdelegate.shaders.variants import Variant, supported_variants

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Reduce
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.layout import index_at, natural_order
+from vkdelegate.compiler.ir.primitives import Reduce
+from vkdelegate.compiler.ir.scalar import identity
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
-from vkdelegate.compiler.layout import index_at, natural_order
-from vkdelegate.compiler.scalar import identity
 from vkdelegate.serialization.dtypes import INTEGERS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, product, upper
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal

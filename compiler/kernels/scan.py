@@ -2,8 +2,8 @@
 
 import math
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import Scan
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import Scan
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.compiler.kernels.reduce import combining_options
 from vkdelegate.serialization.symbolic import ceil_div, upper

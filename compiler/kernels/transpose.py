@@ -1,7 +1,7 @@
 """A pointwise that is read along one axis and written along another."""
 
-from vkdelegate.compiler.hooks import Hooks
-from vkdelegate.compiler.ir import unflatten
+from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.primitives import unflatten
 from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
 from vkdelegate.serialization.symbolic import Dim, ceil_div, exact_divide, product, upper
 from vkdelegate.shaders.variants import Variant, supported_variants

@@ -8,6 +8,7 @@ from vkdelegate.compiler.ops import (  # noqa: F401
     creation,
     distances,
     elementwise,
+    executorch_vulkan,
     experts,
     extras,
     indexing,

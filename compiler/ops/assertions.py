@@ -1,9 +1,9 @@
 """What a model asserts about its data."""
 
-from vkdelegate.compiler.ir import Check, Field, Tensor
+from vkdelegate.compiler.ir.primitives import Check, Field, Tensor
+from vkdelegate.compiler.ir.scalar import cast, require
 from vkdelegate.compiler.ops.common import reshape
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import cast, require
 from vkdelegate.serialization.graph import Value
 
 

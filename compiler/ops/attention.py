@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 from functools import reduce as fold
 
-from vkdelegate.compiler.ir import Attention, Field, Scoring, Tensor, VectorAttention, pointwise, unflatten
+from vkdelegate.compiler.ir.primitives import Attention, Field, Scoring, Tensor, VectorAttention, pointwise, unflatten
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, select, unrounded, where
 from vkdelegate.compiler.kernels.attention import MAX_HEAD_SIZE, MAX_KEYS, MAX_QUICK_HEAD_SIZE
 from vkdelegate.compiler.ops.common import At, aligned_rows, compute_dtype, convert, move_axis, read, reduce, reshape
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.normalization import normalize
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, select, unrounded, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, product, static, upper

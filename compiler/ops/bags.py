@@ -1,11 +1,11 @@
 """Embedding bags."""
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, where
 from vkdelegate.compiler.ops.common import At, compute_dtype, full
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.scatter import Destinations
 from vkdelegate.compiler.ops.sorting import search
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, where
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import upper
 

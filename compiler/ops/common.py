@@ -3,8 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from vkdelegate.compiler.ir import Field, Reduce, Rows, Tensor, field, flatten, pointwise, row_alignment, unflatten
-from vkdelegate.compiler.scalar import Number, Scalar, cast, identity, select, within
+from vkdelegate.compiler.ir.primitives import (
+    Field,
+    Reduce,
+    Rows,
+    Tensor,
+    field,
+    flatten,
+    pointwise,
+    row_alignment,
+    unflatten,
+)
+from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, identity, select, within
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from vkdelegate.serialization.symbolic import Dim, Expr, Shape, ceil_div, exact_divide, product, upper
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from vkdelegate.compiler.ir import ROW_ALIGNMENT, Depthwise, Tensor, field, pointwise, unflatten
+from vkdelegate.compiler.ir.primitives import ROW_ALIGNMENT, Depthwise, Tensor, field, pointwise, unflatten
+from vkdelegate.compiler.ir.scalar import Scalar, cast, select, within
 from vkdelegate.compiler.kernels.depthwise import MAX_TAPS_X
 from vkdelegate.compiler.ops.common import (
     At,
@@ -20,7 +21,6 @@ from vkdelegate.compiler.ops.common import (
 from vkdelegate.compiler.ops.integer import as_quantized, fits_integers, is_symmetric, multiply_codes
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, select, within
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, product, upper
 

@@ -1,9 +1,9 @@
 """Tensors that depend on no other."""
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Number, cast
 from vkdelegate.compiler.ops.common import Input, compute_dtype, full
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Number, cast
 from vkdelegate.serialization.dtypes import FLOATS
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value

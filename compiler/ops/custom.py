@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vkdelegate.compiler.ir import Custom, CustomVariant, Tensor
+from vkdelegate.compiler.ir.primitives import Custom, CustomVariant, Tensor
+from vkdelegate.compiler.ir.scalar import Number
 from vkdelegate.compiler.ops.common import compute_dtype, convert
-from vkdelegate.compiler.scalar import Number
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, Node
 from vkdelegate.serialization.symbolic import Dim, Expr

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op
 from vkdelegate.compiler.ops.common import At, compute_dtype, read, reduce_field
 from vkdelegate.compiler.ops.elementwise import power
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.sorting import search
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, upper
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Const, Scalar, cast, op, where
 from vkdelegate.compiler.ops.common import Input, compute_dtype, convert, expand, promote, read
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Const, Scalar, cast, op, where
 from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE
 from vkdelegate.serialization.graph import Value
 

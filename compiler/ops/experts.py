@@ -1,11 +1,11 @@
 """The grouped product of a mixture of experts: each run of rows is multiplied by a matrix of its own."""
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, where
 from vkdelegate.compiler.ops.common import At, aligned_rows, convert, move_axis, reduce_field, reshape
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.reductions import scan_rows
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, minimum, upper

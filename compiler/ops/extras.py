@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, lookup, op, select, where, within
 from vkdelegate.compiler.ops import views
 from vkdelegate.compiler.ops.common import (
     At,
@@ -23,7 +24,6 @@ from vkdelegate.compiler.ops.reductions import mean, variance
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.scatter import scatter
 from vkdelegate.compiler.ops.sorting import ascending, search, sort
-from vkdelegate.compiler.scalar import Number, Scalar, cast, lookup, op, select, where, within
 from vkdelegate.serialization.dtypes import FLOATS
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, product, upper

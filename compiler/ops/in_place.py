@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from vkdelegate.compiler.ir import Scatter, Source, Tensor, field, flatten, pointwise, unflatten
+from vkdelegate.compiler.ir.primitives import Scatter, Source, Tensor, field, flatten, pointwise, unflatten
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, where
 from vkdelegate.compiler.ops.common import At, read, reduce_field, replaced, reshape
 from vkdelegate.compiler.ops.indexing import broadcast_shape, checked_position, first_indexed_axis
 from vkdelegate.compiler.ops.views import slice_start
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, where
 from vkdelegate.serialization.symbolic import Dim, Shape, product, upper
 
 _MAX_COMPARED_UPDATES = 4096

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, lookup, where
 from vkdelegate.compiler.ops.common import At, read, replaced, reshape
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, lookup, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape

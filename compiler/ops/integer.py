@@ -3,10 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vkdelegate.compiler.ir import Dequantized, Field, IntegerMatmul, Pointwise, Tensor, axes, field, pointwise
+from vkdelegate.compiler.ir.primitives import (
+    Dequantized,
+    Field,
+    IntegerMatmul,
+    Pointwise,
+    Tensor,
+    axes,
+    field,
+    pointwise,
+)
+from vkdelegate.compiler.ir.scalar import Const, Load, Scalar, cast, position
 from vkdelegate.compiler.ops.common import At, aligned_rows, move_axis, reduce_field, reshape
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Const, Load, Scalar, cast, position
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, atoms, exact_divide, upper
 

@@ -1,6 +1,7 @@
 """Matrix products."""
 
-from vkdelegate.compiler.ir import Matmul, Tensor
+from vkdelegate.compiler.ir.primitives import Matmul, Tensor
+from vkdelegate.compiler.ir.scalar import Number, Scalar, cast
 from vkdelegate.compiler.kernels import matvec
 from vkdelegate.compiler.ops.common import (
     At,
@@ -16,7 +17,6 @@ from vkdelegate.compiler.ops.common import (
 from vkdelegate.compiler.ops.integer import integer_linear
 from vkdelegate.compiler.ops.matvec import multiply_vector
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Number, Scalar, cast
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import product, upper
 

@@ -1,7 +1,7 @@
 """Matrix-vector products, which take in an RMS norm that comes before them."""
 
-from vkdelegate.compiler.ir import Field, Matvec, Norm, Pointwise, Tensor, axes
-from vkdelegate.compiler.scalar import Load, Op, Scalar, loads, rewrite
+from vkdelegate.compiler.ir.primitives import Field, Matvec, Norm, Pointwise, Tensor, axes
+from vkdelegate.compiler.ir.scalar import Load, Op, Scalar, loads, rewrite
 
 _DEEPEST_SEARCH = 8
 

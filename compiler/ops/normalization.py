@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vkdelegate.compiler.ir import Norm, Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Norm, Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import op
 from vkdelegate.compiler.kernels.norm import MAX_ROW
 from vkdelegate.compiler.ops.common import (
     as_rows,
@@ -20,7 +21,6 @@ from vkdelegate.compiler.ops.common import (
 )
 from vkdelegate.compiler.ops.reductions import mean_over, variance_over
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import op
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, product, upper

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from vkdelegate.compiler.ir import Tensor, flatten, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, flatten, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, identity, op, select, where, within
 from vkdelegate.compiler.ops.common import At, compute_dtype, padded, per_axis, reduce_field
 from vkdelegate.compiler.ops.reductions import matches_extreme
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, identity, op, select, where, within
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, ceil_div, exact_divide, maximum, minimum, product, upper
 

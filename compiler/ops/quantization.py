@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vkdelegate.compiler.ir import Dequantized, Field, Kept, Pointwise, Tensor, field, pointwise
+from vkdelegate.compiler.ir.primitives import Dequantized, Field, Kept, Pointwise, Tensor, field, pointwise
+from vkdelegate.compiler.ir.scalar import Const, Op, Operand, Scalar, cast, op, where
 from vkdelegate.compiler.ops.common import At, Input, compute_dtype, promote, reduce, reshape
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Const, Op, Operand, Scalar, cast, op, where
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from vkdelegate.compiler.ir import Scan, Tensor, flatten, pointwise
+from vkdelegate.compiler.ir.primitives import Scan, Tensor, flatten, pointwise
+from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, identity, op, select, where
 from vkdelegate.compiler.ops.common import (
     At,
     as_rows,
@@ -15,7 +16,6 @@ from vkdelegate.compiler.ops.common import (
     reshape,
 )
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Number, Scalar, cast, identity, op, select, where
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, ceil_div, product, upper
 

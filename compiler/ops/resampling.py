@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add, mul
 
-from vkdelegate.compiler.ir import Tensor, flatten, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, flatten, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, op, select, where, within
 from vkdelegate.compiler.ops.common import At, compute_dtype, per_axis, reduce_field
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.taps import Taps, clamped, cubic_taps, linear_taps
-from vkdelegate.compiler.scalar import Scalar, cast, op, select, where, within
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add, mul
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, op, where
 from vkdelegate.compiler.ops.common import At, compute_dtype, convert, reduce_field, replaced
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.taps import clamped, cubic_far, cubic_near, cubic_taps, linear_taps
-from vkdelegate.compiler.scalar import Scalar, cast, op, where
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, ceil_div, exact_divide, maximum, minimum

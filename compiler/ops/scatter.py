@@ -4,7 +4,8 @@ dtype and gives the same bits in each run."""
 from collections.abc import Sequence
 from typing import Any
 
-from vkdelegate.compiler.ir import Tensor, flatten, pointwise, unflatten
+from vkdelegate.compiler.ir.primitives import Tensor, flatten, pointwise, unflatten
+from vkdelegate.compiler.ir.scalar import Scalar, cast, identity, lookup, op, select, where
 from vkdelegate.compiler.ops.common import (
     At,
     Input,
@@ -23,7 +24,6 @@ from vkdelegate.compiler.ops.indexing import at_least_1d, broadcast_shape, check
 from vkdelegate.compiler.ops.reductions import scan_rows
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.sorting import pick, search, sort_rows
-from vkdelegate.compiler.scalar import Scalar, cast, identity, lookup, op, select, where
 from vkdelegate.serialization.dtypes import FLOATS
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, minimum, product, upper

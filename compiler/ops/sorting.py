@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from vkdelegate.compiler.ir import Tensor, pointwise
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, select, where
 from vkdelegate.compiler.ops.common import At, move_axis, reduce_field, reshape
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op, select, where
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, maximum, minimum, product, upper
 

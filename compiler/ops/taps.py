@@ -1,6 +1,6 @@
 """The weights that interpolate between the elements of an axis."""
 
-from vkdelegate.compiler.scalar import Scalar, cast, lookup, op
+from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op
 from vkdelegate.serialization.symbolic import Dim
 
 Taps = list[tuple[Scalar, Scalar]]  # whole-numbered positions along one axis, and their weights

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from vkdelegate.compiler.ir import Tensor, pointwise, unflatten
+from vkdelegate.compiler.ir.primitives import Tensor, pointwise, unflatten
+from vkdelegate.compiler.ir.scalar import Scalar, cast, select, within
 from vkdelegate.compiler.ops import common
 from vkdelegate.compiler.ops.common import At, Input, padded, read, replaced
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.compiler.scalar import Scalar, cast, select, within
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, lower, maximum, minimum, total, upper

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from support import Traced, assert_matches, device_target
-from vkdelegate.compiler.ir import Scatter, VectorAttention
+from vkdelegate.compiler.ir.primitives import Scatter, VectorAttention
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.shaders.variants import supported_variants
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from support import Traced, check, device_target, minimum_target
+from vkdelegate.compiler.ir.scalar import walk
 from vkdelegate.compiler.planner import Planner
-from vkdelegate.compiler.scalar import walk
 from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.plan import Role
 from vkdelegate.serialization.symbolic import Expr

@@ -22,7 +22,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from quantized_models import ONE_CODE_IN_A_HUNDRED, Block, quantized, static_int8
 from support import ROOT, TOLERANCE, Function, as_module, assert_matches, command, to_numpy
-from vkdelegate.compiler.executorch_vulkan.translation import TRAINING, refusal, short_name
+from vkdelegate.compiler.importers.executorch_vulkan.translation import TRAINING, refusal, short_name
 from vkdelegate.runtime import FormatError, InputError, UnsupportedError, load, register
 from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.pte import ProgramFile

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from support import Traced, exported_bytes
-from vkdelegate.runtime import DeviceError, executable, launches, load, loans, transfers, weights
+from vkdelegate.runtime import DeviceError, load
+from vkdelegate.runtime.execution import executable, launches, loans, transfers, weights
 from vkdelegate.runtime.vulkan import memory
 
 

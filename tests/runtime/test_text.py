@@ -3,9 +3,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from vkdelegate.runtime import InputError
-from vkdelegate.runtime.chat import render_chat
-from vkdelegate.runtime.detokenizer import Detokenizer
-from vkdelegate.runtime.sampling import Sampler
+from vkdelegate.runtime.tasks.chat import render_chat
+from vkdelegate.runtime.tasks.detokenizer import Detokenizer
+from vkdelegate.runtime.tasks.sampling import Sampler
 from vkdelegate.serialization.text_model import TextModel
 
 

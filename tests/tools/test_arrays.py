@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from vkdelegate.runtime import FormatError, InputError
-from vkdelegate.runtime.arguments import as_array
+from vkdelegate.runtime.execution.arguments import as_array
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.tools.arrays import read_inputs
 

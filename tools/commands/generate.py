@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from vkdelegate.runtime import generation
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
-from vkdelegate.runtime.sampling import Sampler
+from vkdelegate.runtime.tasks import generation
+from vkdelegate.runtime.tasks.sampling import Sampler
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console
 from vkdelegate.tools.commands import common

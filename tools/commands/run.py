@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from vkdelegate.runtime.arguments import describe
+from vkdelegate.runtime.execution.arguments import describe
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console

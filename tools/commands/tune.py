@@ -32,7 +32,7 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Time each kernel's candidates on this device, and keep the winners in the cache for later loads."""
-    from vkdelegate.compiler.special_cases import single_step
+    from vkdelegate.compiler.passes.special_cases import single_step
     from vkdelegate.tools.tuning import Tuner
     from vkdelegate.tools.workbench import open_bench
 

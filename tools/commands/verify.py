@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vkdelegate.runtime.arguments import as_array
+from vkdelegate.runtime.execution.arguments import as_array
 from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.tools import console

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vkdelegate.runtime.executable import Array
-from vkdelegate.runtime.timing import time_repeated, time_submissions
-from vkdelegate.runtime.transfers import Transfers
+from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.timing import time_repeated, time_submissions
+from vkdelegate.runtime.execution.transfers import Transfers
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images

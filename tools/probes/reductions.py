@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vkdelegate.runtime.executable import Array
+from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.tools.probes.rig import THREADS, Measurement, Rig, timed
 
 _PER_THREAD = 32

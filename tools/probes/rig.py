@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vkdelegate.runtime.execution.timing import Timer
 from vkdelegate.runtime.kernel import Kernel, KernelResult
 from vkdelegate.runtime.options import Options
-from vkdelegate.runtime.timing import Timer
 from vkdelegate.runtime.vulkan.device import open_device
 from vkdelegate.shaders.discovery import find_toolchain, warn_of_loss
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vkdelegate.compiler.kernels import family_of
-from vkdelegate.runtime.timing import time_whole_plan
+from vkdelegate.runtime.execution.timing import time_whole_plan
 from vkdelegate.tools import workloads
 from vkdelegate.tools.probes.rig import Measurement, Rig, timed
 from vkdelegate.tools.workbench import TOLERANCES, distance, forcing, open_bench

@@ -1,0 +1,1 @@
+"""Writes the GLSL through which a template reaches memory."""

@@ -1,0 +1,1 @@
+"""What every operator lowers to: expressions for elements, and the primitives that hold them."""

@@ -1,0 +1,128 @@
+"""Lowers a graph's nodes to primitives. An operator is supported exactly when this succeeds."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from vkdelegate.compiler import ops
+from vkdelegate.compiler.ir.primitives import (
+    Check,
+    Kept,
+    Output,
+    Scatter,
+    Source,
+    Tensor,
+    Update,
+    pointwise,
+    topological_order,
+)
+from vkdelegate.compiler.ops.common import convert, expand, full
+from vkdelegate.compiler.ops.custom import lower_custom
+from vkdelegate.compiler.ops.in_place import IN_PLACE
+from vkdelegate.compiler.ops.registry import reason_for_missing
+from vkdelegate.compiler.ops.rms_norms import with_rms_norms
+from vkdelegate.serialization.errors import UnsupportedError
+from vkdelegate.serialization.graph import CUSTOM_VARIANTS, Argument, Graph, Node, Value
+
+
+@dataclass(frozen=True)
+class Lowered:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Output, ...]
+    updates: tuple[Tensor, ...]
+    checks: tuple[Check, ...]
+    states: tuple[Source, ...]
+    tensors: dict[Value, Tensor]
+    origins: dict[Tensor, Node]
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """All that a run must compute."""
+        return (*self.outputs, *self.updates, *self.checks)
+
+
+def source(value: Value) -> Source:
+    return Source(value.shape, value.dtype, (), "weight" if value.data else "input", value)
+
+
+def lower_node(
+    node: Node, tensor_of: Callable[[Value], Tensor] = source, writable: Collection[Tensor] = ()
+) -> list[Tensor]:
+    """The node's results, or the first few. Raises `UnsupportedError`, with the reason, if it has no lowering."""
+    if node.op not in ops.LOWERINGS and CUSTOM_VARIANTS not in node.arguments:
+        raise UnsupportedError(reason_for_missing(node.op))
+
+    def resolve(argument: Argument) -> Any:
+        if isinstance(argument, tuple):
+            return tuple(map(resolve, argument))
+        return tensor_of(argument) if isinstance(argument, Value) else argument
+
+    if all(0 in result.shape for result in node.results):
+        return [full(result.shape, 0, result.dtype) for result in node.results]
+    arguments = list(map(resolve, node.arguments.values()))
+    if CUSTOM_VARIANTS in node.arguments:
+        return lower_custom(node, dict(zip(node.arguments, arguments)))
+    if node.op in IN_PLACE and arguments[0] in writable and (scattered := IN_PLACE[node.op](*arguments)):
+        return [scattered]
+    lowered = ops.LOWERINGS[node.op](node.results[0], *arguments)
+    tensors = [lowered] if isinstance(lowered, Tensor) else lowered
+    return [_conform(tensor, result) for tensor, result in zip(tensors, node.results)]
+
+
+def _conform(tensor: Tensor, declared: Value) -> Tensor:
+    """Equal dynamic sizes can be spelled differently; the graph's spelling is the one that readers expect."""
+    if 0 in declared.shape:
+        return full(declared.shape, 0, declared.dtype)
+    sizes = zip(tensor.shape, declared.shape)
+    if tensor.rank != len(declared.shape) or any(isinstance(a - b, int) and a != b for a, b in sizes):
+        raise UnsupportedError(f"its lowering gives shape {list(tensor.shape)} for {list(declared.shape)}")
+    return convert(pointwise(declared.shape, tensor.__getitem__), declared.dtype)
+
+
+def lower(graph: Graph) -> Lowered:
+    """Every state is first tried in place. One whose old contents turn out to be needed is then copied instead."""
+    graph = with_rms_norms(graph)
+    states = {state: Source(state.shape, state.dtype, (), "state", state) for state, _ in graph.updates}
+    writable = set(states.values())
+    while True:
+        lowered = _lower(graph, states, writable)
+        used = topological_order(lowered.results)
+        conflicts = {
+            states[tensor.state]
+            for tensor in used
+            if isinstance(tensor, Scatter) and (tensor not in lowered.updates or states[tensor.state] in used)
+        }
+        if not conflicts:
+            return lowered
+        writable -= conflicts
+
+
+def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tensor]) -> Lowered:
+    tensors: dict[Value, Tensor] = {value: source(value) for value in graph.values if value.data}
+    tensors.update({value: source(value) for value in graph.inputs})
+    tensors.update(states)
+    origins: dict[Tensor, Node] = {}
+    for node in graph.nodes:
+        try:
+            results = lower_node(node, tensors.__getitem__, writable)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"cannot run {node.op} ({node.module_path}): {error}. Upgrade vkdelegate") from error
+        tensors.update(zip(node.results, results))
+        made = topological_order(results, skip=lambda tensor: tensor in origins or isinstance(tensor, Source))
+        origins.update(dict.fromkeys(made, node))
+
+    def output(number: int, value: Value) -> Output:
+        tensor = tensors[value] if value.equals is None else full((), value.equals, value.dtype)
+        return Output(value.shape, value.dtype, (tensor.field,), number)
+
+    def update(state: Value, new: Tensor) -> Tensor:
+        if isinstance(new, Scatter) and new.state is state:
+            return new
+        kept = Kept(state.shape, state.dtype, (convert(expand(new, state.shape), state.dtype).field,))
+        return Update(state.shape, state.dtype, (kept.field,), state)
+
+    updates = tuple(update(state, tensors[value]) for state, value in graph.updates if value is not state)
+    outputs = tuple(output(number, value) for number, value in enumerate(graph.outputs))
+    inputs = tuple(tensors[value] for value in graph.inputs)
+    checks = tuple(tensor for tensor in origins if isinstance(tensor, Check))
+    return Lowered(inputs, outputs, updates, checks, tuple(states.values()), tensors, origins)

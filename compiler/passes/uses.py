@@ -1,0 +1,40 @@
+"""What each tensor is used for, which says how much of its precision the model needs."""
+
+from collections.abc import Sequence
+
+from vkdelegate.compiler.ir.primitives import Pointwise, Reduce, Scan, Tensor, Update
+from vkdelegate.compiler.ir.scalar import Op, Scalar, loads, walk
+from vkdelegate.serialization.dtypes import FLOATS
+
+# An error in the operand of these is as large in the result, however large the operand is.
+_KEEPING_ABSOLUTE_ERROR = frozenset({"sin", "cos", "tan", "floor", "ceil", "trunc", "fmod", "unrounded"})
+_POSITIONS = ("int32", "int64")
+
+
+def is_arithmetic(tensor: Tensor) -> bool:
+    """As opposed to a layer: a product, a norm, attention or a user's shader."""
+    return isinstance(tensor, Pointwise | Reduce | Scan)
+
+
+def _is_touchy(node: Scalar) -> bool:
+    if not isinstance(node, Op) or node.arguments[0].dtype not in FLOATS:
+        return False
+    return node.name in _KEEPING_ABSOLUTE_ERROR or (node.name == "cast" and node.dtype in _POSITIONS)
+
+
+class Uses:
+    """Follows each tensor through arithmetic, as far as the next layer."""
+
+    def __init__(self, order: Sequence[Tensor]) -> None:
+        self.exact: set[Tensor] = set()  # angles, coordinates and attention's logits
+        self.hidden: set[Tensor] = set()  # what a layer or state takes in
+        self.before_exact: set[Tensor] = set()  # those, and what a product makes them from
+        for reader in reversed(order):
+            if reader in self.exact or (reader in self.before_exact and is_arithmetic(reader)):
+                self.before_exact.update((reader, *reader.inputs))
+            if reader in self.hidden or not is_arithmetic(reader) or isinstance(reader, Update):
+                self.hidden.update(reader.inputs)
+            bodies = [item.body for item in reader.fields]
+            passes_on = reader in self.exact and is_arithmetic(reader)
+            touchy = bodies if passes_on else filter(_is_touchy, walk(*bodies))
+            self.exact.update(load.tensor for load in loads(*touchy) if load.dtype in FLOATS)

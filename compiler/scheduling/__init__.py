@@ -1,0 +1,1 @@
+"""Orders kernels, and gives each tensor its place."""

@@ -1,0 +1,1 @@
+"""Runs plans. It imports no compiler."""

@@ -1,0 +1,1 @@
+"""The bridge to ExecuTorch's runtime, for methods that have CPU operators."""

@@ -1,0 +1,1 @@
+"""Whole tasks, built on a loaded program."""
