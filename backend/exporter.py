@@ -28,6 +28,7 @@ from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
+from vkdelegate.backend.typical_shapes import TypicalShapes
 from vkdelegate.serialization.errors import ExportError, UnsupportedError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write, destination_problem
 from vkdelegate.serialization.graph import Precision, StorageKind
@@ -49,6 +50,7 @@ def export(
     targets: TargetNames | None = (),
     storage: StorageKind = "buffer",
     compiler: Compiler = None,
+    typical_shapes: TypicalShapes = (),
 ) -> None:
     """Trace `model` on `example_args`, and write it to `path`.
 
@@ -56,7 +58,7 @@ def export(
     `quantize` is "int8", "int4" or "8da4w", for the linear and embedding layers. `model` itself is not changed.
     The other arguments are those of `VulkanPartitioner`.
     """
-    partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler, fp32_modules))
+    partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler, fp32_modules, typical_shapes))
     check_destination(Path(path))
     check_recipe(quantize)
     exported = capture(model, example_args, None, dynamic_shapes)

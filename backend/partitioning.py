@@ -41,6 +41,7 @@ from vkdelegate.backend.translator import (
     only_asserts,
     operator_name,
 )
+from vkdelegate.backend.typical_shapes import symbol_values
 from vkdelegate.compiler.ops.lowering import lower_node
 from vkdelegate.serialization.errors import UnsupportedError
 
@@ -131,7 +132,10 @@ class BasePartitioner(Partitioner):
         left = dict.fromkeys((*buffers_left(exported_program), *cpu_state))
         signature = exported_program.graph_signature
         arity = [len(signature.user_inputs), len(signature.user_outputs)]
-        settings = replace(self._settings, arity=arity, cpu_buffers=list(left), cpu_state=list(cpu_state))
+        values = [symbol_values(exported_program, shapes) for shapes in self._settings.typical_shapes]
+        settings = replace(
+            self._settings, symbol_values=values, arity=arity, cpu_buffers=list(left), cpu_state=list(cpu_state)
+        )
         delegation = DelegationSpec(VkDelegate.__name__, settings.as_specs())
         return PartitionResult(exported_program, dict.fromkeys(tags.values(), delegation))
 

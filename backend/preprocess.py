@@ -134,6 +134,7 @@ def build_graph(
         settings.storage,
         conditions,
         tuple(translator.sizes.may_be_zero),
+        tuple(filter(None, map(translator.sizes.named, settings.symbol_values))),
     )
     halved = layer_weights(graph) if undecided else ()
     stored = {

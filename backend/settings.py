@@ -11,6 +11,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
 
 from vkdelegate.backend.modules import as_names, modules_of
+from vkdelegate.backend.typical_shapes import NamedShapes, TypicalShapes, by_input_name
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.graph import Precision, StorageKind
 from vkdelegate.serialization.profiles import find_target, target_from_json
@@ -31,7 +32,9 @@ class Settings:
     compiler: str | None = None
     fp32_modules: list[str] = field(default_factory=list)
     external_file_bytes: int | None = None  # weights go to .ptd files of at most this size
+    typical_shapes: list[NamedShapes] = field(default_factory=list)
     # What the partitioner has found out about the method.
+    symbol_values: list[dict[str, int]] = field(default_factory=list)  # for each typical shape
     arity: list[int] = field(default_factory=list)  # its numbers of inputs and outputs
     cpu_buffers: list[str] = field(default_factory=list)  # that the method reads, and leaves with ExecuTorch
     cpu_state: list[str] = field(default_factory=list)  # those of them that it mutates
@@ -61,6 +64,7 @@ def make_settings(
     targets: TargetNames | None,
     compiler: Compiler,
     fp32_modules: Iterable[type | str],
+    typical_shapes: TypicalShapes = (),
 ) -> Settings:
     """From the arguments that `export` and the partitioner share."""
     if compiler:
@@ -73,6 +77,7 @@ def make_settings(
         targets is not None,
         os.fspath(compiler) if compiler else None,
         as_names(fp32_modules),
+        typical_shapes=by_input_name(typical_shapes),
     )
 
 

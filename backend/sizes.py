@@ -1,6 +1,7 @@
 """Translates torch's symbolic integers into the graph's bounded sizes."""
 
 import operator
+from collections.abc import Mapping
 from fractions import Fraction
 from functools import reduce
 from typing import Any
@@ -43,6 +44,10 @@ class Sizes:
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         return tuple(self._symbols.values())
+
+    def named(self, values: Mapping[str, int]) -> dict[Symbol, int]:
+        """Those of the `values` that are for its symbols, which they give by torch's names."""
+        return {own: values[theirs.name] for theirs, own in self._symbols.items() if theirs.name in values}
 
     def translate(self, size: int | torch.SymInt) -> Dim:
         result = size if isinstance(size, int) else self.expression(size.node.expr, size.node.shape_env)

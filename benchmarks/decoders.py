@@ -35,11 +35,11 @@ SHAPES = {
 CASES = ("smollm2_135m", "llama_1b", "llama_1b:int4")
 
 
-def build(shape: str) -> tuple[torch.nn.Module, torch.Tensor]:
+def build(shape: str, **changes: int) -> torch.nn.Module:
     names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    config = transformers.LlamaConfig(**dict(zip(names.split(), SHAPES[shape])), tie_word_embeddings=True)
+    config = transformers.LlamaConfig(**dict(zip(names.split(), SHAPES[shape])) | changes, tie_word_embeddings=True)
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config).eval(), torch.randint(0, config.vocab_size, (1, CONTEXT))
+    return transformers.LlamaForCausalLM(config).eval()
 
 
 def prepare(case: str, folder: Path) -> None:

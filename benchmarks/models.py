@@ -1,7 +1,8 @@
 """The benchmark's models, with seeded random weights."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -62,6 +63,13 @@ def _transformer(name: str) -> tuple[torch.nn.Module, Callable[[int], torch.Tens
         return hf.ViTForImageClassification(config), lambda batch: torch.randn(batch, *_IMAGE)
     config = hf.BertConfig(num_hidden_layers=6 if name == "minilm" else 12, **options)
     return hf.BertModel(config, add_pooling_layer=False), ids
+
+
+def dynamic_up_to(bounds: Sequence[int]) -> tuple[dict[int, Any]]:
+    """The `dynamic_shapes` for these bounds on the input's leading sizes."""
+    return (
+        {axis: torch.export.Dim(f"size{axis}", min=1, max=bound) for axis, bound in enumerate(bounds) if bound > 1},
+    )
 
 
 def is_available(case: str) -> bool:

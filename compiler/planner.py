@@ -1,30 +1,32 @@
 """Runs the passes in order, and assembles their results into a plan."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from vkdelegate.compiler.cases import SizeCase, cases_of
+from vkdelegate.compiler.codegen.bindings import Surroundings
 from vkdelegate.compiler.codegen.images import Images
-from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, Tap, Tensor, topological_order
-from vkdelegate.compiler.kernels import family_of
-from vkdelegate.compiler.kernels.choosing import Chooser, best_guess
-from vkdelegate.compiler.kernels.costs import flops, source_nodes, traffic
+from vkdelegate.compiler.ir.expressions import Purpose, Tensor
+from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, topological_order
+from vkdelegate.compiler.kernels.accounting import flops, source_nodes, traffic
 from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.kernels.rendering import RenderedKernel, render_kernel
-from vkdelegate.compiler.ops.lowering import Lowered, lower
-from vkdelegate.compiler.passes.folded_norms import is_lossy, with_folded_norms
+from vkdelegate.compiler.kernels.selection import Chooser, Selector, best_guess
+from vkdelegate.compiler.ops.lowering import lower
+from vkdelegate.compiler.passes.folded_norms import with_folded_norms
 from vkdelegate.compiler.passes.forwarding import with_forwarded_rows
-from vkdelegate.compiler.passes.fusion import Kernel, fuse
+from vkdelegate.compiler.passes.fusion import FusedKernel, fuse
 from vkdelegate.compiler.passes.inlining import Inliner
 from vkdelegate.compiler.passes.precision import HalfPolicy
-from vkdelegate.compiler.passes.special_cases import empty_cases, single_step
+from vkdelegate.compiler.passes.specializing import specialized
+from vkdelegate.compiler.passes.verifier import verify_stages, verify_tensors, verify_waves
 from vkdelegate.compiler.scheduling.memory import Hazards, schedule
-from vkdelegate.compiler.scheduling.placement import Placement, activations
+from vkdelegate.compiler.scheduling.placement import BufferTable, activations
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import MAX_ELEMENTS, Graph, Value
-from vkdelegate.serialization.plan import Dispatch, Plan, Port, Shader
-from vkdelegate.serialization.symbolic import upper
+from vkdelegate.serialization.plan import MOST_PUSHED, Alternative, Dispatch, Plan, Port, Shader
+from vkdelegate.serialization.symbolic import atoms, upper
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.reflection import reflect
 from vkdelegate.shaders.toolchain import Progress, Toolchain
@@ -36,24 +38,7 @@ def compile_plans(
     graph: Graph, target: Target, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess
 ) -> tuple[Plan, ...]:
     """The plans that together serve `graph`; see Plans in plan.fbs."""
-    planners = []
-    for empty in empty_cases(graph):
-        with contextlib.suppress(UnsupportedError):  # such as the first of no elements, which PyTorch refuses too
-            planners.append(Planner(empty, target))
-    planners += [Planner(item, target) for item in filter(None, (single_step(graph), graph))]
-    return tuple(planner.plan(toolchain, progress, choose) for planner in planners)
-
-
-def _inlined(
-    graph: Graph, target: Target, unfolded: frozenset[Value] = frozenset()
-) -> tuple[Lowered, list[Tensor], Inliner]:
-    """Norms are first folded. One whose input turns out to need single precision then gets its own kernel."""
-    lowered = lower(with_folded_norms(graph, target, unfolded))
-    order = topological_order((*lowered.inputs, *lowered.states, *lowered.results))
-    policy = HalfPolicy(graph.precision, order, (tensor for tensor, node in lowered.origins.items() if node.is_single))
-    inliner = Inliner(order, policy, target)
-    lossy = {lowered.origins[stage.tensor].results[0] for stage in inliner.stages if is_lossy(stage, inliner.storages)}
-    return _inlined(graph, target, unfolded | lossy) if lossy else (lowered, order, inliner)
+    return tuple(Planner(case, target).plan(toolchain, progress, choose) for case in cases_of(graph, target))
 
 
 class Planner:
@@ -62,9 +47,13 @@ class Planner:
     `taps` become further outputs, without changing how anything else is fused or rounded.
     """
 
-    def __init__(self, graph: Graph, target: Target, taps: Sequence[Value] = ()) -> None:
-        self.graph, self.target = graph, target
-        self.lowered, order, inliner = _inlined(graph, target)
+    def __init__(self, case: SizeCase, target: Target, taps: Sequence[Value] = ()) -> None:
+        self.case, self.target, graph = case, target, case.graph
+        self.lowered = specialized(lower(graph), case.sizes)
+        order = self.lowered.order
+        verify_tensors(order)
+        single = (tensor for tensor, node in self.lowered.origins.items() if node.is_single)
+        inliner = Inliner(order, HalfPolicy(graph.precision, order, single), target)
         self.storages = inliner.storages
         self.outputs: list[tuple[Value, Tensor]] = list(zip(graph.outputs, self.lowered.outputs))
         kernels = self._fuse(inliner)
@@ -74,82 +63,105 @@ class Planner:
         self._faults = tuple(dict.fromkeys(fault for kernel in kernels for fault in kernel.faults))
         self.setup_waves = schedule([kernel for kernel in kernels if kernel.root.is_constant])
         self.waves = schedule([kernel for kernel in kernels if not kernel.root.is_constant])
+        verify_waves((*self.setup_waves, *self.waves), self.storages)
 
-    def _fuse(self, inliner: Inliner) -> list[Kernel]:
-        stages = with_forwarded_rows(inliner.stages, self.lowered.states, self.storages, self.target)
+    def _fuse(self, inliner: Inliner) -> list[FusedKernel]:
+        stages = with_folded_norms(inliner.stages, self.storages, self.case.sizes, self.target)
+        stages = with_forwarded_rows(stages, self.lowered.states, self.storages, self.target)
+        verify_stages(stages, self.storages)
         return fuse(stages, self.storages, self.target)
 
     def _add_taps(
-        self, values: Sequence[Value], inliner: Inliner, known: set[Tensor], kernels: Sequence[Kernel]
+        self, values: Sequence[Value], inliner: Inliner, known: set[Tensor], kernels: Sequence[FusedKernel]
     ) -> None:
         # What passed from one fused stage to the next was never rounded, so it is shown unrounded.
         written = {write.tensor for kernel in kernels for write in kernel.writes}
         for tensor in (stage.tensor for stage in inliner.stages if stage.tensor not in written):
             self.storages[tensor] = replace(self.storages[tensor], dtype=tensor.dtype)
         for value in (value for value in values if value in self.lowered.tensors):
-            tap = Tap(value.shape, value.dtype, (self.lowered.tensors[value].field,), len(self.outputs))
+            shown = self.lowered.tensors[value].field
+            tap = Pointwise(value.shape, value.dtype, shown, output_number=len(self.outputs), purpose=Purpose.TAP)
             for tensor in topological_order([tap], skip=known.__contains__):
                 inliner.visit(tensor)
                 known.add(tensor)
             self.outputs.append((value, tap))
 
-    def jobs(self, waves: Sequence[Sequence[Kernel]]) -> Iterator[Job]:
+    def jobs(self, waves: Sequence[Sequence[FusedKernel]]) -> Iterator[Job]:
         """The matmuls of a wave share the device in proportion to their arithmetic."""
         for wave in waves:
             work = {kernel: flops(kernel) for kernel in wave if isinstance(kernel.root.tensor, Matmul)}
             total = sum(work.values())
             for kernel in wave:
-                yield Job(kernel, self.storages, self.target, work[kernel] / total if work.get(kernel) else 1.0)
+                share = work[kernel] / total if work.get(kernel) else 1.0
+                yield Job(kernel, self.storages, self.target, share, self.case.sizes.samples[-1])
 
-    def label(self, kernel: Kernel) -> str:
+    def label(self, kernel: FusedKernel) -> str:
         tensor, origins = kernel.root.tensor, self.lowered.origins
         node = next((origins[t] for t in (tensor, *tensor.inputs) if t in origins), None)
-        shapes = [tensor.shape] if isinstance(tensor, Pointwise) else [item.shape for item in kernel.root.fields[:2]]
+        shapes = [operand.shape for operand in tensor.operands.values()][:2]
         where = f"{node.op} {node.module_path}".strip() if node else "output"
         return f"{where} {' '.join(str(list(shape)) for shape in shapes)}"
 
     def plan(self, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess) -> Plan:
-        graph, target = self.graph, self.target
+        graph, target = self.case.graph, self.target
         images = Images(activations(self.waves) if graph.storage == "texture" else (), self.storages, target)
+        # A size is pushed with each dispatch, which is quickest. A position may change in every run, so it is not.
+        shaping = {atom for value in graph.values for size in value.shape for atom in atoms(size)}
+        pushed = tuple(symbol for symbol in graph.symbols if symbol in shaping)[:MOST_PUSHED]
+        surroundings = Surroundings(self.storages, target, images, graph.symbols, pushed, self._faults)
+        # How an image is laid out depends on the variant that writes it, so then there can be only one.
+        selector = Selector(
+            self.case.sizes.samples[-1:] if graph.storage == "texture" else self.case.sizes.samples, choose
+        )
         jobs = self.jobs((*self.setup_waves, *self.waves))
-        rendered = {job.kernel: self._render(job, choose, images) for job in jobs}
-        placement = Placement(self.storages, target, len(graph.symbols))
-        setup_waves = [[k for k in wave if placement.place_packed(k, rendered[k])] for wave in self.setup_waves]
-        placement.place_activations(self.waves, images.layouts)
-        distinct = {rendered[k].source: rendered[k] for wave in (*setup_waves, *self.waves) for k in wave}
-        numbers = {source: number for number, source in enumerate(distinct)}
+        rendered = {job.kernel: self._render(job, selector, surroundings) for job in jobs}
 
-        def dispatch(kernel: Kernel, barrier: bool) -> Dispatch:
-            shader = rendered[kernel]
-            bindings = tuple(map(placement.bound, shader.bound))
-            launch = numbers[shader.source], bindings, shader.groups, barrier, shader.work
+        table = BufferTable(self.storages, target, len(graph.symbols))
+        setup_waves = [[k for k in wave if table.place_packed(k, rendered[k])] for wave in self.setup_waves]
+        table.place_activations(self.waves, images.layouts)
+        kernels = (rendered[kernel] for wave in (*setup_waves, *self.waves) for kernel in wave)
+        distinct = {(choice.source, kernel.kinds): choice for kernel in kernels for choice in kernel.choices}
+        numbers = {key: number for number, key in enumerate(distinct)}
+
+        def dispatch(kernel: FusedKernel, barrier: bool) -> Dispatch:
+            own = rendered[kernel]
+            *others, last = (Alternative(x.guard, numbers[x.source, own.kinds], x.groups) for x in own.choices)
             nodes = source_nodes(kernel, self.lowered.origins, self.storages)
-            operators = "\n".join(dict.fromkeys(node.op for node in nodes))
-            modules = "\n".join(dict.fromkeys(node.module_path for node in nodes if node.module_path))
             return Dispatch(
-                *launch, self.label(kernel), operators, modules, flops(kernel), traffic(kernel, self.storages)
+                last.shader,
+                tuple(map(table.bound, own.bound)),
+                last.groups,
+                barrier,
+                own.choices[-1].work,
+                self.label(kernel),
+                operators="\n".join(dict.fromkeys(node.op for node in nodes)),
+                modules="\n".join(dict.fromkeys(node.module_path for node in nodes if node.module_path)),
+                flops=flops(kernel),
+                traffic=traffic(kernel, self.storages),
+                alternatives=tuple(others),
             )
 
-        def dispatches(waves: Sequence[Sequence[Kernel]]) -> tuple[Dispatch, ...]:
-            hazards = Hazards(placement.whole)
+        def dispatches(waves: Sequence[Sequence[FusedKernel]]) -> tuple[Dispatch, ...]:
+            hazards = Hazards(table.whole)
             # A wave's barrier goes before its first kernel, whichever of them needs it.
             barriers = [hazards.enter(wave) for wave in waves]
             return tuple(dispatch(k, barrier and k is wave[0]) for wave, barrier in zip(waves, barriers) for k in wave)
 
         def port(value: Value, tensor: Tensor) -> Port:
-            return Port(value.name, value.dtype, value.shape, value.equals, placement.whole(tensor).buffer)
+            return Port(value.name, value.dtype, value.shape, value.equals, table.whole(tensor).buffer)
 
         setup, runs = dispatches(setup_waves), dispatches(self.waves)
         inputs = tuple(map(port, graph.inputs, self.lowered.inputs))
         outputs = tuple(port(*output) for output in self.outputs)
+        binaries = toolchain.compile([source for source, _ in distinct], progress)
         shaders = tuple(
-            Shader(str(kernel.variant), binary, kernel.kinds, target.subgroup_size * ("subgroups" in kernel.features))
-            for kernel, binary in zip(distinct.values(), toolchain.compile(list(distinct), progress))
+            Shader(str(choice.variant), binary, kinds, target.subgroup_size * ("subgroups" in choice.features))
+            for ((_, kinds), choice), binary in zip(distinct.items(), binaries)
         )
         plan = Plan(
             target,
             graph.symbols,
-            tuple(placement.buffers),
+            tuple(table.buffers),
             inputs,
             outputs,
             shaders,
@@ -158,10 +170,13 @@ class Planner:
             graph.conditions,
             self._faults,
             changes_state=bool(self.lowered.updates),
+            guard=self.case.sizes.guard,
+            is_named=self.case.is_named,
+            pushed=pushed,
         )
         return replace(plan, needs=_measured_needs(plan, target))
 
-    def _render(self, job: Job, choose: Chooser, images: Images) -> RenderedKernel:
+    def _render(self, job: Job, selector: Selector, surroundings: Surroundings) -> RenderedKernel:
         kernel = job.kernel
         touched = (*kernel.reads, *(write.tensor for write in kernel.writes))
         if (largest := max(upper(tensor.numel) for tensor in touched)) > MAX_ELEMENTS:
@@ -169,11 +184,10 @@ class Planner:
                 f"{self.label(kernel)} uses a tensor of {largest:,} elements, and the limit is {MAX_ELEMENTS:,}. "
                 "Export with smaller shapes"
             )
-        candidates = family_of(kernel).candidates(job)
-        if not candidates:
+        if not (selected := selector.select(job)):
             raise UnsupportedError(f"no kernel for {self.label(kernel)} fits this device's limits")
-        rendered = render_kernel(job, choose(job, candidates), self.graph.symbols, self._faults, images)
-        if missing := sorted(rendered.features.difference(self.target.features)):
+        rendered = render_kernel(job, selected, surroundings)
+        if missing := sorted(rendered.choices[-1].features.difference(self.target.features)):
             needs = " and ".join(f"{FEATURES[feature]} ({feature})" for feature in missing)
             raise UnsupportedError(f"{self.label(kernel)} needs {needs}, which this device lacks")
         if len(rendered.bound) > self.target.max_bindings:

@@ -10,6 +10,7 @@ from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.translator import is_data_check, is_size, is_size_check, operator_name
+from vkdelegate.backend.typical_shapes import TypicalShapes
 from vkdelegate.partitioner.compile_options import with_compile_options
 from vkdelegate.serialization.graph import Precision, StorageKind
 from vkdelegate.shaders.discovery import Compiler
@@ -26,6 +27,9 @@ class VulkanPartitioner(BasePartitioner):
     The file carries a plan for the minimum profile, and one for each profile or target file in `targets`; `None`
     stores no plan. `compiler` names the glslc or glslangValidator that compiles them. `storage="texture"` keeps
     activations in images.
+
+    Each of the `typical_shapes` gets a plan of its own, as fast as a static export. It is a shape of the first dynamic
+    input, or a dict of shapes by input name.
 
     An operator is given as `torch.ops.aten.add`, one of its overloads, an edge operator, or a name such as
     `"aten.add"`. A module is given as a class, part of a class's name, or a path such as `"encoder.layers.0"`, and
@@ -45,8 +49,11 @@ class VulkanPartitioner(BasePartitioner):
         targets: TargetNames | None = (),
         storage: StorageKind = "buffer",
         compiler: Compiler = None,
+        typical_shapes: TypicalShapes = (),
     ) -> None:
-        settings = make_settings("fp32" if precision is None else precision, storage, targets, compiler, fp32_modules)
+        settings = make_settings(
+            "fp32" if precision is None else precision, storage, targets, compiler, fp32_modules, typical_shapes
+        )
         super().__init__(with_compile_options(settings, compile_options, is_precision_given=precision is not None))
         self._blocked_operators, self._allowed_operators = _names(operator_blocklist), _names(operator_allowlist)
         self._blocked_modules, self._allowed_modules = _names(nn_module_blocklist), _names(nn_module_allowlist)

@@ -41,11 +41,11 @@ class ImportedGraph:
 
     def graph(self) -> Graph:
         # Slow to import, and a warm load does without.
-        from vkdelegate.compiler.importers.executorch_vulkan.translation import Translator, check_operators
+        from vkdelegate.compiler.importers.executorch_vulkan.translation import BlobTranslator, check_operators
 
         check_operators(self.blob)
         try:
-            return Translator(self.blob, self.place, self._sizes).graph()
+            return BlobTranslator(self.blob, self.place, self._sizes).graph()
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             if self._sizes is not None and isinstance(error, ValueError):
                 raise InputError(f"the inputs' shapes do not fit the model: {error}") from error

@@ -1,24 +1,24 @@
 """Finds the plans for a graph on a device: in the cache, from the compiler, or stored in the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from vkdelegate import serialization, shaders
+from vkdelegate.runtime.execution.partition import Plans, ReadyPlans
 from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.payload import GraphSource
-from vkdelegate.serialization.plan import Plan, Shader, decode_plans, encode_plans
+from vkdelegate.serialization.plan import Plan, Shader, decode_cases, decode_plans, encode_cases, encode_plans
 from vkdelegate.serialization.target import LIMITS, Target
 from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tuning
 from vkdelegate.shaders.discovery import NoCompilerError, find_toolchain, warn_of_loss
 from vkdelegate.shaders.float_controls import preserving_special_floats
 from vkdelegate.shaders.toolchain import Toolchain
-
-Plans = Sequence[Plan]
 
 
 @cache
@@ -45,37 +45,62 @@ def plans_for(payload: GraphSource, target: Target, options: Options, winners: W
     except NoCompilerError as error:
         stored = payload.stored_plans()
         if options.storage in (None, payload.graph().storage) and (best := _best_fit(stored, target)):
-            return _fitted(best, target)
+            return ReadyPlans(_fitted(best, target))
         raise ToolchainError(f"{_why_none_fits(stored, target, options)}, and {error}") from error
 
     # The export host's compiler may have been newer than this one.
     if lost := set(toolchain.lost_features(target)):
         best = None if options.storage else _best_fit(payload.stored_plans(), target)
         if best and any(lost.intersection(plan.needs.features) for plan in best):
-            return _fitted(best, target)
+            return ReadyPlans(_fitted(best, target))
         warn_of_loss(toolchain, target)
-    return _compiled(payload, toolchain.restrict(target), toolchain, options, winners)
+    return _CompiledPlans(payload, toolchain.restrict(target), toolchain, options, winners)
 
 
-def _compiled(payload: GraphSource, target: Target, toolchain: Toolchain, options: Options, winners: Winners) -> Plans:
-    key = digest(
-        payload.identity, repr((target, options.storage, winners)), toolchain.identity, _compiler_fingerprint()
-    )
-    if cached := read_cache("plans", key):
-        return decode_plans(cached)
+class _CompiledPlans:
+    """Each comes from the cache, or else from the compiler, which a warm load does not even import."""
 
-    # Slow to import, and a warm load does without.
-    from vkdelegate.compiler.kernels.choosing import tuned
-    from vkdelegate.compiler.planner import compile_plans
+    def __init__(
+        self, payload: GraphSource, target: Target, toolchain: Toolchain, options: Options, winners: Winners
+    ) -> None:
+        self._payload, self._target, self._toolchain, self._options, self._winners = (
+            payload,
+            target,
+            toolchain,
+            options,
+            winners,
+        )
+        self._key = digest(
+            payload.identity, repr((target, options.storage, winners)), toolchain.identity, _compiler_fingerprint()
+        )
+        self.cases = decode_cases(
+            self._cached("cases", lambda: encode_cases([case.header for case in self._size_cases]))
+        )
 
-    graph = payload.graph()
-    graph = replace(graph, storage=options.storage or graph.storage)
-    plans = compile_plans(graph, target, toolchain, options.progress, tuned(winners))
-    write_cache("plans", key, encode_plans(plans))
-    return plans
+    def plan(self, number: int) -> Plan:
+        return decode_plans(self._cached(str(number), lambda: encode_plans([self._compile(number)])))[0]
+
+    def _cached(self, name: str, make: Callable[[], bytes]) -> bytes:
+        if (data := read_cache("plans", digest(self._key, name))) is None:
+            write_cache("plans", digest(self._key, name), data := make())
+        return data
+
+    @cached_property
+    def _size_cases(self) -> list[Any]:
+        from vkdelegate.compiler.cases import cases_of
+
+        graph = self._payload.graph()
+        return cases_of(replace(graph, storage=self._options.storage or graph.storage), self._target)
+
+    def _compile(self, number: int) -> Plan:
+        from vkdelegate.compiler.kernels.selection import tuned
+        from vkdelegate.compiler.planner import Planner
+
+        planner = Planner(self._size_cases[number], self._target)
+        return planner.plan(self._toolchain, self._options.progress, tuned(self._winners))
 
 
-def _fitted(plans: Plans, target: Target) -> Plans:
+def _fitted(plans: Sequence[Plan], target: Target) -> Sequence[Plan]:
     """A plan for a lesser device does not ask to keep NaN, and a driver that is not asked may drop it."""
     if "special_floats" not in target.features:
         return plans
@@ -86,14 +111,14 @@ def _fitted(plans: Plans, target: Target) -> Plans:
     return tuple(replace(plan, shaders=tuple(map(fitted, plan.shaders))) for plan in plans)
 
 
-def _lacks(plans: Plans, target: Target) -> list[str]:
+def _lacks(plans: Sequence[Plan], target: Target) -> list[str]:
     return list(dict.fromkeys(item for plan in plans for item in target.lacks(plan.needs)))
 
 
-def _best_fit(stored: Mapping[str, Plans], target: Target) -> Plans | None:
+def _best_fit(stored: Mapping[str, Sequence[Plan]], target: Target) -> Sequence[Plan] | None:
     """Of those that fit, the one made for the most similar kind of device that uses the most of this one."""
 
-    def merit(plans: Plans) -> tuple[int, ...]:
+    def merit(plans: Sequence[Plan]) -> tuple[int, ...]:
         needs = plans[-1].needs
         is_alike = needs.register_tile_threads == target.register_tile_threads
         has_matrix_units = "cooperative_matrix" in needs.features
@@ -102,7 +127,7 @@ def _best_fit(stored: Mapping[str, Plans], target: Target) -> Plans | None:
     return max((plans for plans in stored.values() if not _lacks(plans, target)), key=merit, default=None)
 
 
-def _why_none_fits(stored: Mapping[str, Plans], target: Target, options: Options) -> str:
+def _why_none_fits(stored: Mapping[str, Sequence[Plan]], target: Target, options: Options) -> str:
     if not stored:
         return "the file has no stored plan (export it with a shader compiler and a target)"
     if options.storage:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 
-from vkdelegate.runtime.execution.executable import Executable
 from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.imported import ImportedGraph, ImportedPartition
@@ -54,8 +53,7 @@ class Session:
         if source.identity not in self._partitions:
             winners = winners_for(source, self.device.adapter.name, self._tuning)
             plans = plans_for(source, self.target, self.options, winners)
-            executables = [Executable(plan, self.weights, self.target, self.options) for plan in plans]
-            self._partitions[source.identity] = Partition(executables)
+            self._partitions[source.identity] = Partition(plans, self.weights, self.target, self.options)
         return self._partitions[source.identity]
 
     def close(self) -> None:

@@ -76,6 +76,7 @@ class Graph:
     storage: StorageKind = "buffer"
     conditions: tuple[Condition, ...] = ()
     may_be_zero: tuple[Symbol, ...] = ()
+    named_sizes: tuple[Mapping[Symbol, int], ...] = ()
 
 
 class _Kind(IntEnum):
@@ -139,6 +140,10 @@ def encode_graph(graph: Graph) -> bytes:
             "storage": graph.storage,
             "conditions": encode_conditions(graph.conditions, graph.symbols),
             "may_be_zero": list(map(graph.symbols.index, graph.may_be_zero)),
+            "named_sizes": [
+                {"symbols": list(map(graph.symbols.index, sizes)), "values": list(sizes.values())}
+                for sizes in graph.named_sizes
+            ],
         }
     )
 
@@ -190,6 +195,10 @@ def decode_graph(data: bytes | memoryview) -> Graph:
             root["storage"] or "buffer",
             decode_conditions(root["conditions"], symbols),
             tuple(symbols[i] for i in root["may_be_zero"]),
+            tuple(
+                {symbols[number]: value for number, value in zip(item["symbols"], item["values"], strict=True)}
+                for item in root["named_sizes"]
+            ),
         )
         if not _is_consistent(graph):
             raise ValueError
@@ -208,6 +217,7 @@ def _is_consistent(graph: Graph) -> bool:
         graph.precision in get_args(Precision)
         and graph.storage in get_args(StorageKind)
         and defined.issuperset((*graph.outputs, *(value for update in graph.updates for value in update)))
+        and all(symbol.low <= size <= symbol.high for sizes in graph.named_sizes for symbol, size in sizes.items())
         and all(symbol.low <= symbol.high for symbol in graph.symbols)
         and all(value.dtype in DTYPES and (not value.data or value.data.dtype in BITS) for value in graph.values)
         and all(size >= 0 for value in graph.values for size in value.shape if isinstance(size, int))

@@ -1,8 +1,9 @@
 """A compiled graph, as plain data. `schemas/plan.fbs` describes each field."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 from typing import NamedTuple
 
 from vkdelegate.serialization import postfix
@@ -16,6 +17,7 @@ from vkdelegate.serialization.target import Target
 PLAN_VERSION = 2
 BINDING_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 FAULT_BYTES = 8
+MOST_PUSHED = 31  # with the first group's number, the 128 bytes that every device has
 INDEX_FAULT = (
     "an index is out of range for an embedding, gather or scatter in the model. "
     "Check the integer inputs, such as token ids, against the model's sizes"
@@ -30,7 +32,7 @@ class Role(str, Enum):
     STATE = "state"  # filled from the file, and changed by each run
     ARENA = "arena"  # activations
     IMAGE = "image"  # activations in a 3-D image
-    SIZES = "sizes"  # one int32 for each symbol
+    SIZES = "sizes"  # one int32 for each symbol, for those that are not pushed
     FAULT = "fault"  # says which check failed; see Fault in plan.fbs
 
 
@@ -72,6 +74,12 @@ class Range(NamedTuple):
     size: int
 
 
+class Alternative(NamedTuple):
+    guard: Shape
+    shader: int
+    groups: Dim
+
+
 @dataclass(frozen=True)
 class Dispatch:
     shader: int
@@ -84,6 +92,24 @@ class Dispatch:
     modules: str
     flops: int
     traffic: int
+    alternatives: tuple[Alternative, ...] = ()
+
+    @property
+    def choices(self) -> tuple[Alternative, ...]:
+        return (*self.alternatives, Alternative((), self.shader, self.groups))
+
+    def choice_at(self, size_of: Callable[[Dim], int]) -> Alternative:
+        return next(item for item in self.choices if all(size_of(margin) >= 0 for margin in item.guard))
+
+
+@dataclass(frozen=True)
+class Case:
+    """Which runs a plan is for. It is known before the plan is made."""
+
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Parameter, ...]
+    guard: Shape
+    is_named: bool
 
 
 @dataclass(frozen=True)
@@ -99,17 +125,29 @@ class Plan:
     conditions: tuple[Condition, ...]
     faults: tuple[str, ...]
     changes_state: bool
+    guard: Shape
+    is_named: bool
+    pushed: tuple[Symbol, ...]
+
+    @property
+    def case(self) -> Case:
+        return Case(self.symbols, self.inputs, self.guard, self.is_named)
 
 
 def _plan_record(plan: Plan) -> Record:
+    def sizes(*dims: Dim) -> list[int]:
+        return postfix.encode_sizes(dims, plan.symbols)
+
     def port(item: Port) -> Record:
-        shape = postfix.encode_sizes(item.shape, plan.symbols)
-        equals = postfix.encode_sizes([] if item.equals is None else [item.equals], plan.symbols)
-        return {**vars(item), "shape": shape, "equals": equals}
+        return {**vars(item), "shape": sizes(*item.shape), "equals": [] if item.equals is None else sizes(item.equals)}
 
     def dispatch(item: Dispatch) -> Record:
         words = [word for binding in item.bindings for word in binding]
-        return {**vars(item), "bindings": words, "groups": postfix.encode_sizes([item.groups], plan.symbols)}
+        alternatives = [
+            {"guard": sizes(*other.guard), "shader": other.shader, "groups": sizes(other.groups)}
+            for other in item.alternatives
+        ]
+        return {**vars(item), "bindings": words, "groups": sizes(item.groups), "alternatives": alternatives}
 
     return {
         "needs": {**vars(plan.needs), "features": " ".join(plan.needs.features)},
@@ -123,20 +161,32 @@ def _plan_record(plan: Plan) -> Record:
         "conditions": encode_conditions(plan.conditions, plan.symbols),
         "faults": [{"message": message} for message in plan.faults],
         "changes_state": plan.changes_state,
+        "guard": sizes(*plan.guard),
+        "is_named": plan.is_named,
+        "pushed": list(map(plan.symbols.index, plan.pushed)),
     }
 
 
 def _plan(root: Record) -> Plan:
     symbols = postfix.decode_symbols(root["symbols"])
 
+    @cache  # the layers of a model repeat them
+    def sizes(words: tuple[int, ...]) -> Shape:
+        return postfix.decode_sizes(words, symbols)
+
     def port(record: Record) -> Port:
-        shape, equals = (postfix.decode_sizes(record[field], symbols) for field in ("shape", "equals"))
-        return Port(record["name"], record["dtype"], shape, next(iter(equals), None), record["buffer"])
+        equals = next(iter(sizes(record["equals"])), None)
+        return Port(record["name"], record["dtype"], sizes(record["shape"]), equals, record["buffer"])
+
+    def alternative(record: Record) -> Alternative:
+        (groups,) = sizes(record["groups"])
+        return Alternative(sizes(record["guard"]), record["shader"], groups)
 
     def dispatch(record: Record) -> Dispatch:
         words = record["bindings"]
         record["bindings"] = tuple(map(Range, words[::3], words[1::3], words[2::3]))
-        (record["groups"],) = postfix.decode_sizes(record["groups"], symbols)
+        (record["groups"],) = sizes(record["groups"])
+        record["alternatives"] = tuple(map(alternative, record["alternatives"]))
         return Dispatch(**record)
 
     return Plan(
@@ -151,6 +201,9 @@ def _plan(root: Record) -> Plan:
         decode_conditions(root["conditions"], symbols),
         tuple(fault["message"] for fault in root["faults"]),
         root["changes_state"],
+        sizes(root["guard"]),
+        root["is_named"],
+        tuple(symbols[index] for index in root["pushed"]),
     )
 
 
@@ -163,7 +216,11 @@ def _is_consistent(plan: Plan) -> bool:
     ranges = (item for dispatch in dispatches for item in dispatch.bindings)
     ports = (*plan.inputs, *plan.outputs)
     return (
-        all(len(dispatch.bindings) == len(plan.shaders[dispatch.shader].bindings) for dispatch in dispatches)
+        len(plan.pushed) <= MOST_PUSHED
+        and all(len(d.bindings) == len(plan.shaders[d.shader].bindings) for d in dispatches)
+        and all(
+            plan.shaders[x.shader].bindings == plan.shaders[d.shader].bindings for d in dispatches for x in d.choices
+        )
         and all(item.size and item.offset + item.size <= plan.buffers[item.buffer].size for item in ranges)
         and all(upper(product(port.shape)) * ITEMSIZE[port.dtype] <= plan.buffers[port.buffer].size for port in ports)
     )
@@ -182,3 +239,17 @@ def decode_plans(data: bytes | memoryview) -> tuple[Plan, ...]:
     except (LookupError, ValueError) as error:
         raise damaged("a plan is inconsistent") from error
     return tuple(map(_from_version_1, plans)) if root["version"] == 1 else plans
+
+
+def encode_cases(cases: Sequence[Case]) -> bytes:
+    """For the cache alone, as plans that have nothing but their headers."""
+
+    def header(case: Case) -> Plan:
+        inputs = tuple(Port(item.name, item.dtype, item.shape, item.equals, 0) for item in case.inputs)
+        return Plan(Target(), case.symbols, (), inputs, (), (), (), (), (), (), False, case.guard, case.is_named, ())
+
+    return encode_plans(list(map(header, cases)))
+
+
+def decode_cases(data: bytes) -> list[Case]:
+    return [_plan(record).case for record in schema("plan").decode(memoryview(data), PLAN_VERSION)["plans"]]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vkdelegate.serialization.errors import FormatError, InputError
+from vkdelegate.serialization.gpu_families import ADRENO, MALI, VIDEOCORE
 from vkdelegate.serialization.target import FEATURES, LIMITS, Target
 
 TARGET_VERSION = 1
@@ -22,7 +23,7 @@ PROFILES = {
         max_buffer_range=1 << 30,
         subgroup_size=16,
         compute_units=1,
-        register_tile_threads=64,
+        register_tile_threads=VIDEOCORE.register_tile_threads,
     ),
     "mali-valhall": Target(
         features=(*_NARROW_STORAGE, "float16", "subgroups"),
@@ -31,9 +32,11 @@ PROFILES = {
         max_buffer_range=256 << 20,
         max_bindings=24,
         subgroup_size=16,
-        register_tile_threads=16,
+        register_tile_threads=MALI.register_tile_threads,
     ),
-    "adreno": Target(features=("float16",), max_invocations=256, compute_units=2, register_tile_threads=64),
+    "adreno": Target(
+        features=("float16",), max_invocations=256, compute_units=2, register_tile_threads=ADRENO.register_tile_threads
+    ),
     "moltenvk": Target(
         features=(*_NARROW_STORAGE, "float16"),
         max_invocations=512,

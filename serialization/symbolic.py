@@ -75,6 +75,9 @@ class Binary(Atom):
     def _bounds(self) -> tuple[int, int]:
         raise NotImplementedError
 
+    def compute(self, left: int, right: int) -> int:
+        raise NotImplementedError
+
 
 class Quotient(Binary):
     """Floor division by a positive divisor."""
@@ -87,6 +90,9 @@ class Quotient(Binary):
 
     def rebuild(self, *operands: Dim) -> Dim:
         return operands[0] // operands[1]
+
+    def compute(self, left: int, right: int) -> int:
+        return left // right if right else 0
 
     def ceiling(self) -> Dim:
         return self.expr if self.is_size or not is_size(self.right) else ceiling(self.left) // self.right
@@ -112,6 +118,9 @@ class Minimum(Binary):
 
     def rebuild(self, *operands: Dim) -> Dim:
         return minimum(*operands)
+
+    def compute(self, left: int, right: int) -> int:
+        return min(left, right)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -274,7 +283,16 @@ def replace(value: Dim, replacement: Callable[[Atom], Dim | None]) -> Dim:
 
 
 def evaluate(value: Dim, sizes: Mapping[Atom, int]) -> int:
-    return static(replace(value, sizes.get), "a size that no input determines")
+    """A symbol that `sizes` leaves out is at its upper bound."""
+
+    def of_atom(atom: Atom) -> int:
+        if isinstance(atom, Binary):
+            return atom.compute(evaluate(atom.left, sizes), evaluate(atom.right, sizes))
+        return sizes.get(atom, atom.high)
+
+    if isinstance(value, int):
+        return value
+    return sum(factor * math.prod(map(of_atom, monomial)) for monomial, factor in value.terms.items())
 
 
 def coefficient(value: Dim, of: Monomial) -> Dim:

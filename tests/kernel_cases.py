@@ -16,7 +16,7 @@ def _attention(precision):
     return Traced(F.scaled_dot_product_attention, *inputs, precision=precision)
 
 
-def _one_query(q, k, v):
+def _few_queries(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, torch.arange(k.shape[2])[None] % 3 > 0, enable_gqa=True)
 
 
@@ -44,8 +44,8 @@ CASES = {
     "matmul_integer": lambda: Traced(
         torch._int_mm, *(torch.randint(-128, 128, s).char() for s in ((131, 1100), (1100, 35)))
     ),
-    "matvec": lambda: Traced(Gate(328, 37), torch.randn(1, 328)),
-    "attention_vector": lambda: Traced(_one_query, torch.randn(2, 4, 1, 24), *torch.randn(2, 2, 2, 1101, 24)),
+    "matvec": lambda: Traced(Gate(328, 37), torch.randn(3, 328)),
+    "attention_vector": lambda: Traced(_few_queries, torch.randn(2, 4, 2, 24), *torch.randn(2, 2, 2, 1101, 24)),
     "attention_shared": lambda: _attention("fp32"),
     "attention_cooperative": lambda: _attention("fp16"),
 }

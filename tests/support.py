@@ -19,11 +19,11 @@ from vkdelegate.backend import export
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.exporter import capture
 from vkdelegate.backend.settings import Settings
-from vkdelegate.compiler.kernels.choosing import best_guess
+from vkdelegate.compiler.cases import cases_of
+from vkdelegate.compiler.kernels.selection import best_guess
 from vkdelegate.compiler.planner import Planner, compile_plans
 from vkdelegate.runtime import load
-from vkdelegate.runtime.execution.executable import Executable
-from vkdelegate.runtime.execution.partition import Partition
+from vkdelegate.runtime.execution.partition import Partition, ReadyPlans, fits
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.vulkan.device import Scope, open_device
@@ -134,7 +134,7 @@ def run_direct(direct, runs, target, choose=best_guess):
     with Scope(open_device()) as scope:
         weights = Weights(scope, direct.weights.__getitem__)
         plans = decode_plans(encode_plans(compile_plans(direct.graph, target, find_toolchain(target), choose=choose)))
-        partition = Partition([Executable(plan, weights, target, Options()) for plan in plans])
+        partition = Partition(ReadyPlans(plans), weights, target, Options())
         return [list(map(np.array, partition.run(list(map(to_numpy, inputs))))) for inputs in runs]
 
 
@@ -147,9 +147,14 @@ class Traced:
         direct = direct_graph(decompose(program), Settings(**settings))
         self.graph, self._direct = direct.graph, direct
 
+    def planner(self, target=None):
+        """Of the plan that serves the example."""
+        target, arrays = target or device_target(), list(map(to_numpy, self.inputs))
+        return Planner(next(case for case in cases_of(self.graph, target) if fits(case.header, arrays)), target)
+
     def plan(self, target=None, choose=best_guess):
-        target = target or device_target()
-        return Planner(self.graph, target).plan(find_toolchain(target), choose=choose)
+        planner = self.planner(target)
+        return planner.plan(find_toolchain(planner.target), choose=choose)
 
     def kernels(self):
         plan = self.plan()
@@ -162,6 +167,22 @@ class Traced:
         runs = (self.inputs, *also)
         for inputs, results in zip(runs, self.run(*runs, target=target, choose=choose)):
             assert_matches(results, self.model(*inputs), tolerance or TOLERANCE[self.precision])
+
+
+def check_templates(model, *inputs, precision="fp32", dynamic=None, also=()):
+    """With the best variant of each template that competes for a kernel, since the sizes decide which one wins."""
+    traced, offered = Traced(model, *inputs, precision=precision, dynamic=dynamic), {}
+
+    def best_of(template):
+        def choose(job, ranked):
+            offered.update({variant.template: None for variant in ranked if variant.template != ranked[0].template})
+            return next((variant for variant in ranked if variant.template == template), ranked[0])
+
+        return choose
+
+    traced.check(*also, choose=best_of(None))
+    for template in [name for name in offered if name.startswith(("mat", "attention"))]:
+        traced.check(*also, choose=best_of(template))
 
 
 def check(model, *inputs, precision="fp32", dynamic=None, also=(), target=None, tolerance=None):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE, NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError
 from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.plan import Parameter
-from vkdelegate.serialization.symbolic import lower, upper
+from vkdelegate.serialization.symbolic import Atom, evaluate, lower, upper
 
 Array = NDArray[Any]
 
@@ -93,12 +93,12 @@ def read_inputs(arguments: Sequence[str], expected: Sequence[Parameter]) -> list
     return [named[name] if name in named else unnamed.pop(0) for name in names]
 
 
-def made_up_inputs(expected: Sequence[Parameter]) -> list[Array]:
-    """At the largest sizes: random floats, ones for ids and masks, and 0 for a lone integer, as for a position."""
+def made_up_inputs(expected: Sequence[Parameter], sizes: Mapping[Atom, int] | None = None) -> list[Array]:
+    """At `sizes`, or else the largest: random floats, ones for ids and masks, and 0 for a lone integer (a position)."""
     generator = np.random.default_rng(0)
 
     def made_up(item: Parameter) -> Any:
-        shape = [upper(size) for size in item.shape]
+        shape = [evaluate(size, sizes or {}) for size in item.shape]
         if item.equals is not None:
             return min(upper(item.equals), max(lower(item.equals), _TYPICAL_COUNT))
         return generator.standard_normal(shape) if item.dtype in FLOATS else np.full(shape, shape not in ([], [1]))

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from vkdelegate.compiler.cases import whole_range
+from vkdelegate.compiler.codegen.bindings import Surroundings
 from vkdelegate.compiler.codegen.images import Images
-from vkdelegate.compiler.kernels import family_of
+from vkdelegate.compiler.kernels.families import candidates
 from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.kernels.rendering import render_kernel
+from vkdelegate.compiler.kernels.selection import Selected
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.variants import Variant, declared_variants, templates
@@ -24,7 +27,7 @@ _EXAMPLES: dict[str, Callable[[], workloads.Workload]] = {
     "matmul_integer": lambda: workloads.integer_matmul(40, 48, 320),
     "matmul_register": lambda: workloads.linear(40, 48, 320),
     "matmul_shared": lambda: workloads.linear(40, 48, 320),
-    "matvec": lambda: workloads.linear(1, 48, 320),
+    "matvec": lambda: workloads.linear(5, 48, 320),
     "norm": lambda: workloads.on_rows("softmax", 40, 200),
     "pointwise": lambda: workloads.on_rows("add", 40, 200),
     "reduce": lambda: workloads.on_rows("sum", 40, 200),
@@ -39,17 +42,18 @@ def all_variants() -> list[Variant]:
 
 @cache
 def _jobs(template: str, target: Target) -> Sequence[Job]:
-    planner = Planner(_EXAMPLES[template]().graph, target)
+    planner = Planner(whole_range(_EXAMPLES[template]().graph, target), target)
     return list(planner.jobs(planner.waves))
 
 
 def example_job(variant: Variant, target: Target) -> Job | None:
     """None if the variant is beyond the target's features or limits."""
     jobs = _jobs(variant.template, target)
-    return next((job for job in jobs if variant in family_of(job.kernel).candidates(job)), None)
+    return next((job for job in jobs if variant in candidates(job)), None)
 
 
 def example_source(variant: Variant, target: Target = ROOMY) -> str:
     job = example_job(variant, target)
     assert job
-    return render_kernel(job, variant, (), job.kernel.faults, Images((), job.storages, target)).source
+    surroundings = Surroundings(job.storages, target, Images((), job.storages, target), faults=job.kernel.faults)
+    return render_kernel(job, [Selected(variant, ())], surroundings).choices[0].source

@@ -74,7 +74,10 @@ def run_case(case: Case, options: Options, seconds: float) -> Iterator[Row]:
                 with open_bench(direct.weights.__getitem__, options) as bench:
                     executable = bench.executable(bench.planner(direct.graph))
                     error = max(map(distance, executable.run(arrays), expected))
-                    spent, dispatches = max(time_whole_plan(executable, seconds), 1e-12), executable.plan.dispatches
+                    spent, dispatches = (
+                        max(time_whole_plan(executable, arrays, seconds), 1e-12),
+                        executable.plan.dispatches,
+                    )
             except VkDelegateError as failure:
                 yield Row(name, shape, precision, storage, False, problem=str(failure))
                 continue

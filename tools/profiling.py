@@ -9,9 +9,9 @@ import numpy as np
 
 from vkdelegate.runtime.execution.arguments import solve_sizes
 from vkdelegate.runtime.execution.executable import Array, Executable
+from vkdelegate.runtime.execution.launches import launches_at
 from vkdelegate.runtime.execution.timing import time_dispatches, time_whole_plan
 from vkdelegate.runtime.program import Program
-from vkdelegate.serialization.symbolic import evaluate, upper
 from vkdelegate.tools.probes.roofline import Roofline
 
 
@@ -49,12 +49,14 @@ def profile_run(
     rows, total = [], 0.0
     for executable, given in calls:
         plan, sizes = executable.plan, solve_sizes(executable.plan.inputs, given)
-        executable.write_inputs(given)
-        total += time_whole_plan(executable, seconds)
-        for dispatch, spent in zip(plan.dispatches, time_dispatches(executable, given, seconds)):
-            # A plan's costs are those at the largest sizes.
-            part = evaluate(dispatch.groups, sizes) / max(upper(dispatch.groups), 1)
-            kernel, flops, moved = plan.shaders[dispatch.shader].name, dispatch.flops * part, dispatch.traffic * part
+        total += time_whole_plan(executable, given, seconds)
+        launches, times = launches_at(plan.dispatches, sizes), time_dispatches(executable, given, seconds)
+        for dispatch, launch, spent in zip(plan.dispatches, launches, times):
+            kernel, flops, moved = (
+                plan.shaders[launch.shader].name,
+                dispatch.flops * launch.share,
+                dispatch.traffic * launch.share,
+            )
             share = float(roofline.least_seconds(kernel, flops, moved) / spent) if roofline and spent else None
             names = dispatch.modules.splitlines(), dispatch.operators.splitlines()
             rows.append(DispatchTime(*names, kernel, float(spent) * 1e6, flops, moved, share))

@@ -2,18 +2,19 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from vkdelegate.compiler.kernels import family_of
-from vkdelegate.compiler.kernels.choosing import signature, tuned
+from vkdelegate.compiler.cases import SizeCase
+from vkdelegate.compiler.kernels.families import candidates
+from vkdelegate.compiler.kernels.selection import signature, tuned
+from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.executable import Array, Executable
 from vkdelegate.runtime.execution.timing import time_dispatches, time_whole_plan
-from vkdelegate.serialization.graph import Graph
 from vkdelegate.serialization.tuning import Winners
 from vkdelegate.shaders.toolchain import Progress
+from vkdelegate.tools.arrays import made_up_inputs
 from vkdelegate.tools.workbench import Workbench, distance
 
 _CLEAR_WIN = 0.97  # a smaller gain is within the noise
@@ -31,8 +32,10 @@ class Tuning:
 
 
 class Tuner:
-    def __init__(self, bench: Workbench, graph: Graph, inputs: Sequence[Array]) -> None:
-        self._bench, self._inputs, self._planner = bench, inputs, bench.planner(graph)
+    def __init__(self, bench: Workbench, case: SizeCase) -> None:
+        """It tunes at the largest sample of the case."""
+        self._bench, self._planner, graph = bench, Planner(case, bench.target), case.graph
+        self._inputs = made_up_inputs(case.header.inputs, case.sizes.samples[-1])
         # Alike kernels of one wave, such as those of Q, K and V, are timed as they run: side by side.
         alike = [
             (name, list(jobs))
@@ -41,7 +44,7 @@ class Tuner:
         ]
         self._signatures, self._counts = [name for name, _ in alike], [len(jobs) for _, jobs in alike]
         examples = {name: jobs[-1] for name, jobs in alike}
-        self._candidates = {n: list(map(str, family_of(job.kernel).candidates(job))) for n, job in examples.items()}
+        self._candidates = {n: list(map(str, candidates(job))) for n, job in examples.items()}
         is_quantized = any(value.dtype in ("int8", "uint8") for node in graph.nodes for value in node.results)
         self._tolerance = _AGREEMENT["fp16" if is_quantized else graph.precision]
         self._default = self._build({})
@@ -79,7 +82,7 @@ class Tuner:
             trials.append((executable, choices))
 
         # Back to back, because a GPU lowers its clock severalfold in a pause.
-        time_whole_plan(self._default, 2 * seconds)
+        time_whole_plan(self._default, self._inputs, 2 * seconds)
         passes = [
             [time_dispatches(plan, self._inputs, seconds / 8, self._counts) for plan, _ in trials] for _ in range(2)
         ]
@@ -95,8 +98,10 @@ class Tuner:
 
         final = self._build(winners)
         is_right = self._agrees(final)
-        time_whole_plan(final, 2 * seconds)
-        before, after = np.min([[time_whole_plan(e, seconds / 2) for e in (self._default, final)] for _ in range(2)], 0)
+        time_whole_plan(final, self._inputs, 2 * seconds)
+        before, after = np.min(
+            [[time_whole_plan(e, self._inputs, seconds / 2) for e in (self._default, final)] for _ in range(2)], 0
+        )
         if not is_right or after >= before:
             winners, after = {}, before
         return Tuning(

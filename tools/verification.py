@@ -14,6 +14,7 @@ from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.translator import dtype_name
+from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.dtypes import FLOATS, HALF_MAX
@@ -104,13 +105,16 @@ def verify(
         handed_over = [value for node in graph.nodes for value in node.results if value.name in for_cpu]
         outputs = [*graph.outputs, *handed_over, *(new for state, new in graph.updates if new is not state)]
         graph = replace(graph, outputs=tuple(outputs))
-        results = bench.executable(bench.planner(graph)).run(arrays)
+        case = bench.case_for(graph, arrays)
+        results = bench.executable(Planner(case, bench.target)).run(arrays)
         errors = [distance(result, to_array(reference[value.name])) for value, result in zip(outputs, results)]
         finding = None
         if max(errors, default=0) > tolerance or any(map(_has_nan, results)):
             bench.session.weights.state.reset()
-            planner = bench.planner(graph, _used_results(graph))
-            tapped = dict(zip((value for value, _ in planner.outputs), bench.executable(planner).run(arrays)))
+            used = {value.name for value in _used_results(graph)}
+            planner = Planner(case, bench.target, [value for value in case.graph.values if value.name in used])
+            named = dict(zip((value.name for value, _ in planner.outputs), bench.executable(planner).run(arrays)))
+            tapped = {value: named[value.name] for value in graph.values if value.name in named}
             finding = _first_finding(graph, tapped, reference, tolerance)
         return Verdict(bench.session.device.adapter.name, errors, [node.name for node in on_cpu], finding)
 

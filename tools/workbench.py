@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.compiler.kernels.choosing import Chooser, best_guess
+from vkdelegate.compiler.cases import SizeCase, cases_of, whole_range
 from vkdelegate.compiler.kernels.family import Job
+from vkdelegate.compiler.kernels.selection import Chooser, best_guess
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.executable import Array, Executable
+from vkdelegate.runtime.execution.partition import fits
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.session import Session
-from vkdelegate.serialization.graph import Graph, Value
+from vkdelegate.serialization.graph import Graph
 from vkdelegate.shaders.discovery import find_toolchain, warn_of_loss
 from vkdelegate.shaders.variants import Variant
 
@@ -26,8 +28,13 @@ class Workbench:
         warn_of_loss(self.toolchain, session.target)
         self.target = self.toolchain.restrict(session.target)
 
-    def planner(self, graph: Graph, taps: Sequence[Value] = ()) -> Planner:
-        return Planner(graph, self.target, taps)
+    def case_for(self, graph: Graph, inputs: Sequence[Array]) -> SizeCase:
+        """The one whose plan a loaded program would run on these inputs."""
+        *special, general = cases_of(graph, self.target)
+        return next((case for case in special if fits(case.header, inputs)), general)
+
+    def planner(self, graph: Graph) -> Planner:
+        return Planner(whole_range(graph, self.target), self.target)
 
     def executable(self, planner: Planner, choose: Chooser = best_guess) -> Executable:
         options = self.session.options

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from vkdelegate.compiler.codegen.images import ImageAccess, Images
+from vkdelegate.compiler.ir.expressions import Tensor
 from vkdelegate.compiler.ir.layout import Storage, Storages, page_bytes, pages
-from vkdelegate.compiler.ir.primitives import Scatter, Tensor, Update
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.plan import Role
 from vkdelegate.serialization.symbolic import Symbol
@@ -22,22 +22,25 @@ class Binding(NamedTuple):
     page: int = 0  # a tensor beyond the device's buffer range takes several bindings
 
 
+class Surroundings(NamedTuple):
+    """What the shaders of a plan share."""
+
+    storages: Storages
+    target: Target
+    images: Images
+    symbols: Sequence[Symbol] = ()
+    pushed: Sequence[Symbol] = ()
+    faults: Sequence[str] = ()
+
+
 class Bindings:
     """Resources are named by their number, so that equal layers give equal source and no model text enters it."""
 
-    def __init__(
-        self,
-        storages: Storages,
-        written: Iterable[Tensor],
-        symbols: Sequence[Symbol],
-        faults: Sequence[str],
-        target: Target,
-        images: Images,
-    ) -> None:
+    def __init__(self, surroundings: Surroundings, written: Iterable[Tensor]) -> None:
         self.features: set[str] = set()
         self.uses_longs = False
-        self._faults = faults
-        self._storages, self._symbols, self._target, self._images = storages, symbols, target, images
+        self.pushed_numbers: set[int] = set()
+        self._storages, self._target, self._images, self._symbols, self._pushed, self._faults = surroundings
         self._written: set[Resource] = {*written, Role.FAULT}
         self._numbers: dict[Binding, int] = {}
         self._kinds: dict[Binding, str] = {}
@@ -66,6 +69,9 @@ class Bindings:
         return kind.compute
 
     def size(self, symbol: Symbol) -> str:
+        if symbol in self._pushed:
+            self.pushed_numbers.add(number := self._pushed.index(symbol))
+            return f"pushed_size{number}"
         return f"{self._array(Binding(Role.SIZES), 'int')}[{self._symbols.index(symbol)}]"
 
     def fail(self, fault: str) -> str:
@@ -74,7 +80,7 @@ class Bindings:
 
     def _sparing_state(self, tensor: Tensor, statement: str) -> str:
         """A run that has failed leaves state alone; see Fault in plan.fbs."""
-        if not self._faults or not isinstance(tensor, Update | Scatter):
+        if not self._faults or not tensor.state:
             return statement
         words = self._array(Binding(Role.FAULT), "uint")
         return f"if ({words}[0] == 0u) {{ {words}[1] = 1u; {statement} }}"

@@ -1,26 +1,25 @@
 """Writes scalar expressions as the body of one GLSL function."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from vkdelegate.compiler.codegen.bindings import Bindings
-from vkdelegate.compiler.ir.layout import varies_by_lane, vector_access, without_lane
-from vkdelegate.compiler.ir.primitives import Tensor
-from vkdelegate.compiler.ir.scalar import (
+from vkdelegate.compiler.ir.expressions import (
     RESULT_AXIS,
     Clamped,
     Const,
-    Index,
     IndexValue,
     Load,
     Lookup,
-    Mask,
     Op,
     Result,
     Scalar,
     Select,
+    Tensor,
     constant,
-    simplify_mask,
 )
+from vkdelegate.compiler.ir.layout import varies_by_lane, vector_access, without_lane
+from vkdelegate.compiler.ir.positions import Index, Mask, simplify_mask
 from vkdelegate.serialization.dtypes import BITS, INTEGERS
 from vkdelegate.serialization.symbolic import Atom, Dim, Expr, Minimum, Quotient, Symbol, lower
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal, pack_words
@@ -48,6 +47,11 @@ def spell_atom(atom: Atom, bindings: Bindings, name_atom: Callable[[Atom], str])
     return f"{function}({spell(atom.left, name_atom)}, {spell(atom.right, name_atom)})"
 
 
+class RawBits(NamedTuple):
+    words: list[str]
+    shift: str | None  # of the first element, if the elements fill only a part of their word
+
+
 class FunctionBody:
     """Handles `width` neighbouring elements: vector loads first, then a loop over `lane`, then vector stores.
 
@@ -62,6 +66,7 @@ class FunctionBody:
         self._loop: list[str] = []
         self._after: list[str] = []
         self._names: dict[Scalar | Atom, str] = {}
+        self._given: dict[Load, tuple[str, str]] = {}
         self._count = 0
 
     def lines(self) -> list[str]:
@@ -73,7 +78,31 @@ class FunctionBody:
 
     def return_words(self, value: Scalar, dtype: str) -> None:
         """Return the lanes as the four words of a 16-byte vector of `dtype`."""
-        self._after.append(f"return uvec4({', '.join(self._packed(value, dtype))});")
+        self.return_vector(self._packed(value, dtype))
+
+    def return_vector(self, words: Sequence[str]) -> None:
+        self._after.append(f"return uvec4({', '.join([*words, *['0u'] * (4 - len(words))])});")
+
+    def raw_bits(self, load: Load) -> RawBits | None:
+        """Read what all lanes of `load` need, if that is one element or one aligned vector."""
+        storage = self._bindings.storage(load.tensor)
+        address, size = storage.address(load.index), BITS[storage.dtype]
+        access = vector_access(address, load.mask, self._lane) if self._varies(load) else (address, load.mask)
+        bits = size * (self._width if self._varies(load) else 1)
+        if access is None or size > 32 or bits > 128:
+            return None
+        place, kind = self._define("int", self._index(access[0]), varies=False), _WORD_TYPES[max(bits // 32, 1)]
+        text = self._bindings.read(load.tensor, kind, place if bits >= 32 else f"udiv({place}, {32 // bits})")
+        name = self._define(kind, self._guarded(access[1], text, f"{kind}(0)"), varies=False)
+        words = [f"{name}.{component}" for component in "xyzw"[: max(bits // 32, 1)]]
+        return RawBits(words, None if bits >= 32 else f"uint(umod({place}, {32 // bits}) * {bits})")
+
+    def take_bits(self, load: Load, words: Sequence[str]) -> None:
+        """Let `load` find its elements at the start of `words`, and not in memory."""
+        per_word, array = 32 // BITS[self._bindings.storage(load.tensor).dtype], self._fresh("words")
+        self._before.append(f"const uint {array}[{len(words)}] = uint[]({', '.join(words)});")
+        lane = "lane" if self._varies(load) else "0"
+        self._given[load] = f"{array}[{lane} / {per_word}]", f"({lane} % {per_word})"
 
     def return_stored_vector(self, load: Load, fill: Scalar, dtype: str) -> bool:
         """Return 16 bytes as they are stored, if `load` reads exactly those. `fill` stands where it is masked."""
@@ -199,6 +228,8 @@ class FunctionBody:
 
     def _locate(self, load: Load) -> tuple[str, str]:
         """Read the word that holds the element. Give that word, and the element's number within it."""
+        if load in self._given:
+            return self._given[load]
         storage = self._bindings.storage(load.tensor)
         address, size = storage.address(load.index), BITS[storage.dtype]
         per_word = max(32 // size, 1)

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from vkdelegate.compiler.ir.expressions import Tensor
 from vkdelegate.compiler.ir.layout import Storages
-from vkdelegate.compiler.ir.primitives import Tensor
 from vkdelegate.serialization.target import Target
 
 _WORDS = {"uint": 1, "uvec2": 2, "uvec4": 4}

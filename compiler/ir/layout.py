@@ -4,20 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vkdelegate.compiler.ir.primitives import Field, Tensor, axes, flatten, unflatten
-from vkdelegate.compiler.ir.scalar import (
+from vkdelegate.compiler.ir.expressions import (
     RESULT_AXIS,
     Const,
-    Index,
+    Field,
     Load,
-    Mask,
     Scalar,
     Select,
+    Tensor,
     cast,
     indices_of,
     loads,
-    position,
 )
+from vkdelegate.compiler.ir.positions import Index, Mask, axes, flatten, position, unflatten
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, ceil_div, exact_divide, product, replace, upper
 from vkdelegate.serialization.target import Target

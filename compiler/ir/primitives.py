@@ -1,106 +1,15 @@
-"""The primitives that every operator lowers to. A tensor is an immutable node of a DAG."""
+"""The primitives that every operator lowers to."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from vkdelegate.compiler.ir.scalar import (
-    Const,
-    Index,
-    Interned,
-    Load,
-    Lookup,
-    Mask,
-    Number,
-    Op,
-    Scalar,
-    constant,
-    loads,
-    position,
-    rewrite,
-)
+from vkdelegate.compiler.ir.expressions import Const, Field, Load, Number, Purpose, Scalar, Tensor
+from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
+from vkdelegate.compiler.ir.positions import axes
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, product
-
-ROW_ALIGNMENT = 8  # elements: 16 bytes of halves
-
-
-def axes(shape: Shape) -> tuple[Dim, ...]:
-    """The positions in which a field over `shape` is written."""
-    return tuple(position(f"i{axis}", size) for axis, size in enumerate(shape))
-
-
-def bind_axes(shape: Shape, index: Sequence[Dim]) -> dict[Atom, Dim]:
-    return {Index(f"i{axis}", size): at for axis, (size, at) in enumerate(zip(shape, index, strict=True))}
-
-
-def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    flat: Dim = 0
-    for at, size in zip(index, shape, strict=True):
-        flat = flat * size + at
-    return flat
-
-
-def unflatten(flat: Dim, shape: Sequence[Dim]) -> tuple[Dim, ...]:
-    index: list[Dim] = []
-    for size in reversed(shape[1:]):
-        index.append(flat % size)
-        flat = flat // size
-    return (flat, *reversed(index)) if shape else ()
-
-
-@dataclass(frozen=True)
-class Field:
-    """A value for each position of `shape`, as an expression in `axes(shape)`."""
-
-    shape: Shape
-    body: Scalar
-
-    def at(self, index: Sequence[Dim], mask: Mask = ()) -> Scalar:
-        return rewrite(self.body, bind_axes(self.shape, index), mask)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Tensor(metaclass=Interned):
-    shape: Shape
-    dtype: str
-    fields: tuple[Field, ...]  # everything that it is computed from
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @cached_property
-    def numel(self) -> Dim:
-        return product(self.shape)
-
-    @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return tensors_read(self.fields)
-
-    @property
-    def field(self) -> Field:
-        return Field(self.shape, self[axes(self.shape)])
-
-    def __getitem__(self, index: Sequence[Dim]) -> Scalar:
-        assert len(index) == self.rank, f"{len(index)} indices for {self}"
-        if self.numel == 0:
-            return constant(0, self.dtype)
-        # The edge dialect turns numbers into tensors; lowerings should still see them as numbers.
-        if type(self) is Pointwise and isinstance(self.fields[0].body, Const):
-            return self.fields[0].body
-        return Load(self.dtype, self, tuple(0 if size == 1 else at for at, size in zip(index, self.shape)), ())
-
-    def checked(self, index: Sequence[Dim]) -> Scalar:
-        """Like indexing, but positions read from data are checked even if the element does not vary with them."""
-        lookups = sorted({atom for at in index for atom in atoms(at) if isinstance(atom, Lookup)}, key=repr)
-        return Op(self.dtype, "after", (*(lookup.source for lookup in lookups), self[index]))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}<{self.dtype}{list(self.shape)}>"
+from vkdelegate.serialization.symbolic import Dim, Shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,24 +18,8 @@ class Source(Tensor):
     value: Value
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Pointwise(Tensor):
-    """Its one field, element by element. Views, padding, concatenation and gathers are all pointwise."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Rows(Pointwise):
-    """A pointwise that a kernel reads in aligned vectors along the last axis. It is copied if it has to be."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Nibbles(Pointwise):
-    """A constant of int8 values from -8 to 7, which is stored two to a byte."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Dequantized(Pointwise):
-    """`(codes - zeros) * scales`, with those parts at hand for products that work on the codes."""
+class Quantization(NamedTuple):
+    """The parts of `(codes - zeros) * scales`, for products that work on the codes."""
 
     codes: Field
     scales: Field
@@ -134,43 +27,56 @@ class Dequantized(Pointwise):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Kept(Pointwise):
-    """A pointwise that every run stores densely and in its own dtype."""
+class Pointwise(Tensor):
+    """`values`, element by element. Views, padding, concatenation and gathers are all pointwise."""
 
+    values: Field
+    quantization: Quantization | None = None
+    output_number: int = 0
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Output(Kept):
-    number: int
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is asked or known of it beyond its values."""
+        return self.purpose is Purpose.VALUE and self.quantization is None
 
+    @property
+    def sole_value(self) -> Const | None:
+        return self.values.body if isinstance(self.values.body, Const) and self.is_plain else None
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tap(Output):
-    """An output that only observes: it is computed from what is stored anyway, in a kernel of its own."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Check(Kept):
-    """Computed in every run though nothing reads it, because it may fail the run."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Update(Kept):
-    """Overwrites `state`, after everything else has read it."""
-
-    state: Value
+    def with_operands(self, change: Callable[[Field], Field]) -> "Pointwise":
+        quantization = self.quantization and Quantization(*map(change, self.quantization))
+        return replace(self, values=change(self.values), quantization=quantization)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Tensor):
-    """`state`, changed in place. The fields are the new values and their row-major addresses."""
+    """`state`, changed in place. The addresses are row-major."""
 
-    state: Value
+    values: Field
+    addresses: Field
+
+
+class Threshold(NamedTuple):
+    """A size up to which something is better done in another way."""
+
+    size: Dim
+    limit: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Either(Tensor):
+    """Two forms of the same values. A pass keeps `small` where the sizes are within the threshold, and else `large`."""
+
+    small: Field
+    large: Field
+    threshold: Threshold
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Tensor):
-    """Combines the field's trailing axes, those past `shape`."""
+    """Combines the trailing axes of `values`, those past `shape`."""
 
+    values: Field
     operation: str
 
 
@@ -178,6 +84,7 @@ class Reduce(Tensor):
 class Scan(Tensor):
     """Running combination along each row of [rows, length]."""
 
+    values: Field
     operation: str
 
 
@@ -185,38 +92,42 @@ class Scan(Tensor):
 class Norm(Tensor):
     """Normalizes each row of [rows, length]."""
 
+    values: Field
     kind: Literal["layer_norm", "rms_norm", "softmax", "log_softmax"]
     epsilon: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Tensor):
-    """[batch, m, k] and [batch, n, k] give [batch, m, n]. A convolution is a matmul of a window view."""
+    """[batch, m, k] and [batch, n, k] give [batch, m, n]. A convolution is a matmul of a window view.
 
+    A norm only scales its row, so a matmul can take it in and divide the row's results instead: by the root mean
+    square of that row of `unnormalized`, or by the standard deviation of that row of `a`.
+    """
 
-@dataclass(frozen=True, eq=False, repr=False)
-class IntegerMatmul(Matmul):
-    """Of int8 operands. A third field, [batch, n, groups], scales equal groups along k and makes the result a float."""
+    a: Field
+    b: Field
+    scales: Field | None = None  # [batch, n, groups], for equal groups of int8 codes along k
+    unnormalized: Field | None = None
+    has_centred_weights: bool = False  # each row of `b` sums to zero, and `a` is a layer norm or its input
+    divides_by_deviation: bool = False
+    epsilon: float = 0.0
 
+    @property
+    def depth(self) -> Dim:
+        return self.a.shape[2]
 
-@dataclass(frozen=True, eq=False, repr=False)
-class NormalizedMatmul(Matmul):
-    """Each row of the result is divided by the standard deviation of that row of the first field."""
-
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Matvec(Tensor):
-    """A matmul with an m of 1. With a third field, the result is divided by that row's root mean square."""
-
-    epsilon: float
+    @property
+    def is_on_codes(self) -> bool:
+        return self.a.body.dtype == "int8"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Depthwise(Tensor):
     """A padded [image, y, x, channel] and weights [y, x, channel] give [image, y, x, channel]."""
 
+    padded: Field
+    weights: Field
     stride: tuple[int, int]
     dilation: tuple[int, int]
 
@@ -228,22 +139,29 @@ class Scoring:
     window: int = 0  # if not 0, a query sees only this many keys, up to its own
     softcap: float = 0.0  # if not 0, scores are squeezed into this range by tanh
     chunk: int = 0  # if not 0, the keys fall into chunks of this many, and a query sees only its own
-    has_sinks: bool = False  # each head has one more score, which takes its share of the weight and has no value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Tensor):
-    """Gives [batch, query, head, size]. The fields are queries, keys and values, the first query's position among
-    the keys, perhaps a bias, and perhaps each head's sink. The first three and the bias are [batch, head, ...]."""
+    """Gives [batch, query, head, size] from operands of [batch, head, row, column].
 
+    With several splits, each sees a part of the keys, and gives a row of its own after that of the split before. Such
+    a row has one more vector, which holds the logarithm of its weight.
+    """
+
+    queries: Field
+    keys: Field
+    values: Field
+    offset: Field  # the first query's position among the keys
     scoring: Scoring
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class VectorAttention(Attention):
-    """Of one query, giving [batch, split, head, size]. Several splits each add a vector with their log weight."""
-
     group: int  # neighbouring heads that share keys and values
+    bias: Field | None = None
+    sinks: Field | None = None  # one more score for each head, which takes its share of the weight and has no value
+    splits: int = 1
+    # What a cache is about to get, and in which row.
+    newest_key: Field | None = None
+    newest_value: Field | None = None
+    newest_row: Field | None = None
 
 
 class CustomVariant(NamedTuple):
@@ -255,13 +173,20 @@ class CustomVariant(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Tensor):
-    """Result `number` of a user's shader, which knows its fields by `names`."""
+    """Result `number` of a user's shader."""
 
-    names: tuple[str, ...]
+    arguments: tuple[tuple[str, Field], ...]
     numbers: tuple[tuple[str, Number | Dim], ...]
     variants: tuple[CustomVariant, ...]
     results: tuple[tuple[Shape, str], ...]
     number: int
+
+    @cached_property
+    def operands(self) -> dict[str, Field]:
+        return dict(self.arguments)
+
+    def with_operands(self, change: Callable[[Field], Field]) -> "Custom":
+        return replace(self, arguments=tuple((name, change(operand)) for name, operand in self.arguments))
 
 
 def row_alignment(x: Tensor) -> int:
@@ -279,11 +204,25 @@ def pointwise(shape: Iterable[Dim], element: Callable[[tuple[Dim, ...]], Scalar]
     body = values.body
     if isinstance(body, Load) and body.tensor.shape == values.shape and body is body.tensor.field.body:
         return body.tensor
-    return Pointwise(values.shape, body.dtype, (values,))
+    return Pointwise(values.shape, body.dtype, values)
 
 
-def tensors_read(fields: Iterable[Field]) -> tuple[Tensor, ...]:
-    return tuple(dict.fromkeys(load.tensor for load in loads(*(item.body for item in fields))))
+def for_purpose(purpose: Purpose, values: Field) -> Pointwise:
+    return Pointwise(values.shape, values.body.dtype, values, purpose=purpose)
+
+
+def either(threshold: Threshold, small: Tensor, large: Tensor) -> Tensor:
+    return Either(large.shape, large.dtype, small.field, large.field, threshold)
+
+
+def seen_through(values: Field) -> Load | None:
+    """The load that `values` comes to through plain views, if it does nothing else."""
+    body = values.body
+    while isinstance(body, Load) and isinstance(view := body.tensor, Pointwise) and view.is_plain:
+        if not isinstance(view.values.body, Load):
+            break
+        body = view.values.at(body.index, body.mask)
+    return body if isinstance(body, Load) else None
 
 
 def topological_order(roots: Iterable[Tensor], skip: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:

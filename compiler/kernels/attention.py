@@ -1,19 +1,22 @@
 """Flash attention, on matrix units or on plain multiply-adds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
 from vkdelegate.compiler.ir.primitives import Attention
-from vkdelegate.compiler.kernels.family import Job, Launch
+from vkdelegate.compiler.kernels.cost_model import AttentionProblem, Terms, attention_problem, nanoseconds, occupancy
+from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch, shuffle_span
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
+from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-MAX_HEAD_SIZE = 256  # the smallest tile of this size fits the shared memory of every device
-MAX_QUICK_HEAD_SIZE = 128
-MAX_KEYS = 32768
+TEMPLATES: tuple[str, ...] = ("attention_cooperative", "attention_shared")
+
+_OTHER_REGISTERS = 64  # of a thread, beside its outputs
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,7 @@ def _round_up(value: Dim, multiple: int) -> int:
     return -(-upper(value) // multiple) * multiple
 
 
-def _tiling(job: Job, variant: Variant) -> _Tiling | None:
-    target = job.target
-    key_size, value_size = (values.shape[3] for values in job.kernel.root.fields[1:3])
+def _tiling(key_size: Dim, value_size: Dim, variant: Variant, target: Target) -> _Tiling | None:
     if variant.template == "attention_cooperative":
         block, splits = target.matrix_shape[0], variant["splits"]
         rows, own_columns = variant["query_blocks"] * block, variant["key_blocks"] * block
@@ -54,48 +55,67 @@ def _tiling(job: Job, variant: Variant) -> _Tiling | None:
             return None
         keys, values = upper(key_size) // 4, _round_up(value_size, 4 * variant["lanes"]) // 4
         tile = rows * (keys + 1) + columns * (max(keys, values) + 1)
-        exchange = 2 * threads if variant["lanes"] > job.shuffle_span(variant) else 0
+        exchange = 2 * threads if variant["lanes"] > shuffle_span(variant, target) else 0
         tiles = _Tiling(rows, columns, threads, 4, keys, values, tile, columns * (rows // 4 + 1) + exchange)
     shared_bytes = (tiles.tile_vectors + tiles.other_vectors) * 16
     return tiles if tiles.threads <= target.max_invocations and shared_bytes <= target.max_shared_bytes else None
 
 
-def _groups(job: Job, tiles: _Tiling) -> Dim:
-    batch, queries, heads, _ = job.kernel.root.tensor.shape
-    return batch * heads * ceil_div(queries, tiles.rows)
-
-
-def _estimated_time(job: Job, tiles: _Tiling) -> float:
-    keys = upper(job.kernel.root.fields[1].shape[2])
-    waves = math.ceil(upper(_groups(job, tiles)) / job.target.compute_units)
-    return waves * math.ceil(keys / tiles.columns) * (tiles.columns * (tiles.rows + 32) + 2048)
-
-
-def candidates(job: Job) -> list[Variant]:
-    templates = ("attention_cooperative", "attention_shared") if job.kernel.root.allows_half else ("attention_shared",)
-
-    ranks = {
-        variant: (preference, "subgroups" not in variant.features, _estimated_time(job, tiles))
-        for preference, template in enumerate(templates)
-        for variant in supported_variants(template, job.target)
-        if (tiles := _tiling(job, variant))
+def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
+    size = _round_up(problem.size, ROW_ALIGNMENT)
+    tiles = _tiling(size, size, variant, target)
+    assert tiles
+    steps, scores = math.ceil(problem.keys / problem.splits / tiles.columns), tiles.rows * tiles.columns
+    count = problem.heads * problem.splits * math.ceil(problem.queries / tiles.rows)
+    groups, rounds = occupancy(
+        count, problem.units, tiles.threads, 2 * tiles.rows * size / tiles.threads + _OTHER_REGISTERS
+    )
+    return {
+        "dispatch": 1,
+        # What the workgroups on a compute unit take turns at, for each element.
+        "load": groups * steps * tiles.columns * size,
+        "product": groups * steps * scores * size,
+        "score": groups * steps * scores,
+        "bias": groups * steps * scores * problem.has_bias,
+        "rescaling": groups * steps * tiles.threads * size,
+        "result": groups * tiles.threads * size,
+        # What a thread waits for, side by side with the other workgroups there.
+        "start": rounds,
+        "step": rounds * steps,
+        "own_load": rounds * steps * tiles.columns * size / tiles.threads,
+        "own_product": rounds * steps * scores * size / tiles.threads,
+        "own_score": rounds * steps * scores / tiles.threads,
     }
-    return sorted(ranks, key=ranks.__getitem__)
+
+
+def candidates(job: Job) -> Costs:
+    attention, problem, target = job.primitive(Attention), attention_problem(job), job.target
+    if attention.newest_row:
+        return {}
+    size = max(upper(attention.keys.shape[3]), upper(attention.values.shape[3]))
+
+    def cost(variant: Variant) -> float:
+        time = nanoseconds(variant.template, terms(replace(problem, size=size), variant, target))
+        return time * (1 if "subgroups" in variant.features else FALLBACK_PENALTY)
+
+    templates = TEMPLATES if job.kernel.root.allows_half else ("attention_shared",)
+    variants = (variant for template in templates for variant in supported_variants(template, target))
+    return {variant: cost(variant) for variant in variants if _tiling(size, size, variant, target)}
 
 
 def scoring(job: Job, hooks: Hooks, bias_width: int) -> tuple[dict[str, Dim | str], dict[str, Any]]:
     """Define what attention_scores.glsl needs, and give its constants and options."""
-    root = job.kernel.root.tensor
-    assert isinstance(root, Attention)
-    _, key, _, offset, *bias = job.kernel.root.fields[: len(root.fields)]
-    hooks.load("load_offset", offset, 1)
-    if root.scoring.has_sinks:
-        hooks.load("load_sink", bias.pop(), 1)
-    if bias:
-        hooks.load("load_bias", bias[0], bias_width)
+    root = job.primitive(Attention)
+    hooks.load("load_offset", root.offset, 1)
+    if root.sinks:
+        hooks.load("load_sink", root.sinks, 1)
+    if root.bias:
+        hooks.load("load_bias", root.bias, bias_width)
     constants: dict[str, Dim | str] = {
         "HEADS": root.shape[2],
-        "KEYS": key.shape[2],
+        "QUERIES": root.queries.shape[2],
+        "KEYS": root.keys.shape[2],
+        "KEY_SPLITS": root.splits,
         "WINDOW": root.scoring.window,
         "CHUNK": root.scoring.chunk,
         "SCALE": literal(root.scoring.scale, "float32"),
@@ -104,35 +124,37 @@ def scoring(job: Job, hooks: Hooks, bias_width: int) -> tuple[dict[str, Dim | st
     options = {
         "is_causal": root.scoring.is_causal,
         "has_softcap": bool(root.scoring.softcap),
-        "has_bias": bool(bias),
-        "has_sinks": root.scoring.has_sinks,
+        "has_bias": root.bias is not None,
+        "has_sinks": root.sinks is not None,
     }
     return constants, options
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root, (query, key, value, *_) = job.kernel.root.tensor, job.kernel.root.fields
-    tiles = _tiling(job, variant)
+    root = job.primitive(Attention)
+    (batch, heads, queries, key_size), value_size = root.queries.shape, root.values.shape[3]
+    tiles = _tiling(key_size, value_size, variant, job.target)
     assert tiles
     is_cooperative = variant.template == "attention_cooperative"
-    for name, values in (("query", query), ("key", key), ("value", value)):
+    for name, values in (("query", root.queries), ("key", root.keys), ("value", root.values)):
         hooks.load_vector(f"load_{name}", values, "float16" if is_cooperative else "float32")
     constants, options = scoring(job, hooks, bias_width=8 if is_cooperative else 1)
     hooks.store(tiles.vector_elements)
     constants |= {
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
-        "QUERIES": root.shape[1],
-        "VALUE_SIZE": root.shape[3],
+        "VALUE_SIZE": value_size if root.splits > 1 else root.shape[3],
         "KEY_VECTORS": tiles.key_vectors,
         "VALUE_VECTORS": tiles.value_vectors,
-        "REAL_KEY_VECTORS": key.shape[3] // tiles.vector_elements,
-        "REAL_VALUE_VECTORS": value.shape[3] // tiles.vector_elements,
+        "REAL_KEY_VECTORS": key_size // tiles.vector_elements,
+        "REAL_VALUE_VECTORS": value_size // tiles.vector_elements,
         "TILE_VECTORS": tiles.tile_vectors,
     }
-    options["shuffle_span"] = job.shuffle_span(variant)
+    options |= {"shuffle_span": job.shuffle_span(variant), "key_vectors": tiles.key_vectors}
     if is_cooperative:
         block = job.target.matrix_shape[0]
         chunks = variant["key_blocks"] * block * block // (8 * job.target.subgroup_size)
         options |= {"block": block, "value_blocks": tiles.value_vectors * 8 // block, "chunks": chunks}
-    return Launch(_groups(job, tiles), tiles.threads, 4 * upper(root.numel * key.shape[2]), constants, options)
+    groups = batch * heads * root.splits * ceil_div(queries, tiles.rows)
+    work = 4 * upper(batch * heads * queries * root.keys.shape[2] * value_size)
+    return Launch(groups, tiles.threads, work, constants, options)

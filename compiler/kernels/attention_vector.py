@@ -1,66 +1,92 @@
-"""Flash attention for one query, as in each step of a decoder."""
+"""Flash attention with a workgroup for each query, as suits the steps of a decoder."""
+
+import math
+from dataclasses import replace
 
 from vkdelegate.compiler.codegen.hooks import Hooks
-from vkdelegate.compiler.ir.primitives import VectorAttention
+from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
+from vkdelegate.compiler.ir.primitives import Attention
 from vkdelegate.compiler.kernels.attention import scoring
-from vkdelegate.compiler.kernels.family import Job, Launch
+from vkdelegate.compiler.kernels.cost_model import AttentionProblem, Terms, attention_problem, nanoseconds, occupancy
+from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
 from vkdelegate.serialization.symbolic import upper
+from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant, supported_variants
 
+TEMPLATES: tuple[str, ...] = ("attention_vector",)
+
 _MAX_GROUPED_HEADS = 4
+_TOTALS = 10  # floats that each thread exchanges in the end: a vector, its weight and its largest score
+_OTHER_REGISTERS = 32  # of a thread, beside its keys, values, queries and totals
 
 
-def _heads_together(root: VectorAttention, variant: Variant) -> int:
-    return max(n for n in range(1, _MAX_GROUPED_HEADS + 1) if root.group % n == 0) if variant["grouped"] else 1
+def _heads_together(group: int, variant: Variant) -> int:
+    return max(n for n in range(1, _MAX_GROUPED_HEADS + 1) if group % n == 0) if variant["grouped"] else 1
 
 
-def _lanes(job: Job) -> int:
+def _lanes(size: int) -> int:
     """The threads that share a key."""
-    return 1 << (max(upper(item.shape[3]) for item in job.kernel.root.fields[1:3]) // 8 - 1).bit_length()
+    return 1 << (math.ceil(size / ROW_ALIGNMENT) - 1).bit_length()
 
 
-def candidates(job: Job) -> list[Variant]:
-    root = job.kernel.root.tensor
-    assert isinstance(root, VectorAttention)
-    keys, size = map(upper, job.kernel.root.fields[1].shape[2:])
-    # Sharing loads pays only once there are more heads than the device runs side by side.
-    is_crowded = upper(root.shape[0] * root.shape[1] * root.shape[2]) > 2 * job.target.compute_units
+def _largest_head(attention: Attention) -> int:
+    return max(upper(attention.keys.shape[3]), upper(attention.values.shape[3]))
+
+
+def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
+    threads, depth, heads = variant["size"], variant["depth"], _heads_together(problem.group, variant)
+    steps = math.ceil(problem.keys / problem.splits / (threads / _lanes(problem.size) * depth))
+    count = problem.heads / heads * problem.queries * problem.splits
+    registers = 2 * ROW_ALIGNMENT * (depth + heads) + _OTHER_REGISTERS
+    groups, rounds = occupancy(count, problem.units, threads, registers)
+    return {
+        "dispatch": 1,
+        # What the workgroups on a compute unit take turns at, for each thread.
+        "load": groups * threads * steps * depth,
+        "score": groups * threads * steps * depth * heads,
+        "result": groups * threads * heads,
+        # What a thread waits for, side by side with the other workgroups there.
+        "start": rounds,
+        "step": rounds * steps,
+        "own_score": rounds * steps * depth * heads,
+        "own_result": rounds * heads,
+    }
+
+
+def candidates(job: Job) -> Costs:
+    size = _largest_head(job.primitive(Attention))
+    problem = replace(attention_problem(job), size=size)
 
     def fits(variant: Variant) -> bool:
-        threads: int = variant["size"]
-        shared_bytes: int = 4 * threads * (10 + variant["depth"] * (_lanes(job) > job.shuffle_span(variant)))
-        return threads <= job.target.max_invocations and shared_bytes <= job.target.max_shared_bytes
+        exchanged = _TOTALS + variant["depth"] * (_lanes(size) > job.shuffle_span(variant))
+        threads, shared_bytes = variant["size"], 4 * variant["size"] * exchanged
+        return bool(threads <= job.target.max_invocations and shared_bytes <= job.target.max_shared_bytes)
 
-    def rank(variant: Variant) -> tuple[bool, bool, bool, int]:
-        is_idle = variant["size"] * variant["depth"] * 8 > 2 * keys * size
-        return (
-            not variant["shuffle"],
-            variant["grouped"] != (is_crowded and root.group > 1),
-            is_idle,
-            variant["size"] * (is_idle or -1),
-        )
+    def cost(variant: Variant) -> float:
+        time = nanoseconds(variant.template, terms(problem, variant, job.target))
+        return time * (1 if variant["shuffle"] else FALLBACK_PENALTY)
 
-    return sorted(filter(fits, supported_variants("attention_vector", job.target)), key=rank)
+    return {variant: cost(variant) for variant in supported_variants("attention_vector", job.target) if fits(variant)}
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root, (query, key, value, *_) = job.kernel.root.tensor, job.kernel.root.fields
-    assert isinstance(root, VectorAttention)
-    batch, splits, heads, _ = root.shape
-    for name, values in (("query", query), ("key", key), ("value", value)):
-        hooks.load(f"load_{name}", values, 8)
-    forwarded = job.kernel.root.fields[len(root.fields) :]
-    for name, values, width in zip(("key", "value", "row"), forwarded, (8, 8, 1)):
-        hooks.load(f"load_newest_{name}", values, width)
+    root = job.primitive(Attention)
+    batch, heads, queries, size = root.queries.shape
+    for name, values in (("query", root.queries), ("key", root.keys), ("value", root.values)):
+        hooks.load(f"load_{name}", values, ROW_ALIGNMENT)
+    if root.newest_key and root.newest_value and root.newest_row:
+        hooks.load("load_newest_key", root.newest_key, ROW_ALIGNMENT)
+        hooks.load("load_newest_value", root.newest_value, ROW_ALIGNMENT)
+        hooks.load("load_newest_row", root.newest_row, 1)
     constants, options = scoring(job, hooks, bias_width=1)
-    hooks.store(8)
-    vectors = upper(key.shape[3]) // 8, upper(value.shape[3]) // 8
-    constants |= {"SPLITS": splits, "KEY_VECTORS": vectors[0], "VALUE_VECTORS": vectors[1]}
+    hooks.store(ROW_ALIGNMENT)
+    constants |= {"KEY_VECTORS": size // ROW_ALIGNMENT, "VALUE_VECTORS": root.values.shape[3] // ROW_ALIGNMENT}
     options |= {
-        "lanes": _lanes(job),
-        "has_newest": bool(forwarded),
-        "heads": _heads_together(root, variant),
+        "lanes": _lanes(_largest_head(root)),
+        "has_newest": root.newest_row is not None,
+        "heads": _heads_together(root.group, variant),
         "shuffle_span": job.shuffle_span(variant),
     }
-    work = 4 * upper(batch * heads * key.shape[2] * key.shape[3])
-    return Launch(batch * splits * (heads // options["heads"]), variant["size"], work, constants, options)
+    groups = batch * queries * root.splits * (heads // options["heads"])
+    work = 4 * upper(batch * heads * queries * root.keys.shape[2] * size)
+    return Launch(groups, variant["size"], work, constants, options)

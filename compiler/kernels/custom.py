@@ -1,23 +1,25 @@
 """A user's own shader, between generated hooks."""
 
 from vkdelegate.compiler.codegen.hooks import Hooks
-from vkdelegate.compiler.ir.primitives import Custom, unflatten
-from vkdelegate.compiler.kernels.family import Job, Launch
+from vkdelegate.compiler.ir.positions import unflatten
+from vkdelegate.compiler.ir.primitives import Custom
+from vkdelegate.compiler.kernels.family import Costs, Job, Launch, by_rank
 from vkdelegate.serialization.symbolic import Dim, Shape, product, upper
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant
 
+TEMPLATES: tuple[str, ...] = ("custom",)
+
 _WORK_PER_ELEMENT = 64  # a guess: only the shader's author knows
 
 
-def candidates(job: Job) -> list[Variant]:
-    root = job.kernel.root.tensor
-    assert isinstance(root, Custom)
-    return [
+def candidates(job: Job) -> Costs:
+    legal = [
         Variant("custom", (("number", number),), frozenset(variant.features))
-        for number, variant in enumerate(root.variants)
+        for number, variant in enumerate(job.primitive(Custom).variants)
         if set(variant.features) <= set(job.target.features) and variant.threads <= job.target.max_invocations
     ]
+    return by_rank(legal, legal.index)
 
 
 def _sizes(name: str, shape: Shape) -> dict[str, Dim | str]:
@@ -25,12 +27,11 @@ def _sizes(name: str, shape: Shape) -> dict[str, Dim | str]:
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root = job.kernel.root.tensor
-    assert isinstance(root, Custom)
+    root = job.primitive(Custom)
     chosen, compute_type = root.variants[variant["number"]], hooks.bindings.compute_type
     constants: dict[str, Dim | str] = {}
     inputs = []
-    for name, values in zip(root.names, job.kernel.root.fields):
+    for name, values in root.arguments:
         hooks.load_flat(f"fetch_{name}", values)
         constants |= _sizes(name, values.shape)
         inputs.append((name, compute_type(values.body.dtype)))
@@ -43,5 +44,5 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     hooks.store(1, (root.numel,), lambda at: unflatten(at, root.shape))
     outputs = [(name, compute_type(dtype)) for name, (_, dtype) in zip(names, root.results)]
     options = {"source": chosen.source, "inputs": inputs, "outputs": outputs, "stored": names[root.number]}
-    elements = sum(upper(product(item.shape)) for item in root.fields) + upper(root.numel)
+    elements = sum(upper(product(item.shape)) for _, item in root.arguments) + upper(root.numel)
     return Launch(chosen.groups, chosen.threads, elements * _WORK_PER_ELEMENT, constants, options)

@@ -1,12 +1,14 @@
 """Depthwise convolution, with neighbouring outputs sharing their loads."""
 
 from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.limits import PORTABLE_THREADS
 from vkdelegate.compiler.ir.primitives import Depthwise
-from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
+from vkdelegate.compiler.kernels.family import Costs, Job, Launch, by_rank
 from vkdelegate.serialization.symbolic import Dim, ceil_div, exact_divide, upper
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-MAX_TAPS_X = 15
+TEMPLATES: tuple[str, ...] = ("depthwise",)
+
 _UNROLLED_TAPS = 25
 
 
@@ -15,22 +17,22 @@ def _items(job: Job, variant: Variant) -> Dim:
     return images * height * ceil_div(width, variant["pixels"]) * ceil_div(channels, variant["width"])
 
 
-def candidates(job: Job) -> list[Variant]:
+def candidates(job: Job) -> Costs:
     channels = job.kernel.root.tensor.shape[3]
 
     def rank(variant: Variant) -> tuple[bool, bool, int]:
-        items = upper(_items(job, variant))
+        items = job.size(_items(job, variant))
         fills_device = items >= job.resident_threads
         is_awkward = not 4 <= variant["width"] <= job.widest_vector
         return is_awkward, not fills_device, items if fills_device else -items
 
     variants = supported_variants("depthwise", job.target)
-    return sorted((v for v in variants if exact_divide(channels, v["width"]) is not None), key=rank)
+    return by_rank((v for v in variants if exact_divide(channels, v["width"]) is not None), rank)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root, (padded, weights) = job.kernel.root.tensor, job.kernel.root.fields
-    assert isinstance(root, Depthwise)
+    root = job.primitive(Depthwise)
+    padded, weights = root.padded, root.weights
     taps_y, taps_x = map(upper, weights.shape[:2])
     hooks.load("load_input", padded, variant["width"])
     hooks.load("load_weight", weights, variant["width"])

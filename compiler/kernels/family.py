@@ -1,26 +1,46 @@
 """What a kernel family provides, and the helpers that several of them use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.expressions import Field, SomeTensor, tensors_read
 from vkdelegate.compiler.ir.layout import Storages
-from vkdelegate.compiler.passes.fusion import Kernel
+from vkdelegate.compiler.passes.fusion import FusedKernel
+from vkdelegate.compiler.passes.sizes import Sample
 from vkdelegate.serialization.dtypes import BITS
-from vkdelegate.serialization.symbolic import Dim, exact_divide
+from vkdelegate.serialization.symbolic import Dim, evaluate, exact_divide, upper
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant
 
-PORTABLE_THREADS = 128  # every device allows workgroups of this size
+# For the templates that compete, nanoseconds. For the others, any measure in which 1% more is 1% slower.
+Costs: TypeAlias = dict[Variant, float]
+# Not measured: enough that a variant which does without a feature is used only where the device lacks it.
+FALLBACK_PENALTY = 2
+_COST_OF_A_RANK = 0.1
 
 
 @dataclass(frozen=True)
 class Job:
-    kernel: Kernel
+    kernel: FusedKernel
     storages: Storages
     target: Target
     share: float = 1.0  # of the device; less where other matmuls run beside this one
+    sample: Sample = field(default_factory=dict)
+
+    def size(self, dim: Dim) -> int:
+        """At the sample. That only ranks variants: each has to be right up to the symbols' bounds."""
+        return evaluate(dim, self.sample)
+
+    def primitive(self, kind: type[SomeTensor]) -> SomeTensor:
+        assert isinstance(self.kernel.primitive, kind)
+        return self.kernel.primitive
+
+    def bits_read(self, operand: Field) -> int:
+        """For each element of its largest input."""
+        largest = max(tensors_read([operand]), key=lambda tensor: upper(tensor.numel), default=None)
+        return BITS[self.storages[largest].dtype] if largest else BITS["float32"]
 
     @property
     def widest_vector(self) -> int:
@@ -38,8 +58,12 @@ class Job:
         return self.target.compute_units * 512
 
     def shuffle_span(self, variant: Variant) -> int:
-        """How many neighbouring threads can exchange values without shared memory."""
-        return self.target.subgroup_size if "subgroups" in variant.features else 1
+        return shuffle_span(variant, self.target)
+
+
+def shuffle_span(variant: Variant, target: Target) -> int:
+    """How many neighbouring threads can exchange values without shared memory."""
+    return target.subgroup_size if "subgroups" in variant.features else 1
 
 
 @dataclass(frozen=True)
@@ -51,9 +75,16 @@ class Launch:
     options: Mapping[str, Any] = field(default_factory=dict)  # become template variables
 
 
+def by_rank(variants: Iterable[Variant], key: Callable[[Variant], Any]) -> Costs:
+    """For a family that can order its variants, but not tell their times."""
+    return {variant: 1 + _COST_OF_A_RANK * rank for rank, variant in enumerate(sorted(variants, key=key))}
+
+
 class Family(Protocol):
-    def candidates(self, job: Job) -> list[Variant]:
-        """The variants that are correct for the job and within the target's limits, the likely fastest first."""
+    TEMPLATES: tuple[str, ...]
+
+    def candidates(self, job: Job) -> Costs:
+        """The variants that are correct for the job and within the target's limits."""
 
     def launch(self, job: Job, variant: Variant, hooks: Hooks) -> Launch:
         """Define the template's hooks, and give everything else that it needs."""

@@ -1,68 +1,105 @@
 """Tiled matmul and implicit-GEMM convolution, on matrix units, integer dot products or plain multiply-adds."""
 
-from collections.abc import Sequence
+import math
 
 from vkdelegate.compiler.codegen.hooks import Hooks
-from vkdelegate.compiler.ir.primitives import Field, IntegerMatmul, NormalizedMatmul, field
-from vkdelegate.compiler.ir.scalar import Scalar, cast, loads
-from vkdelegate.compiler.kernels import matmul_register
-from vkdelegate.compiler.kernels.family import Job, Launch
-from vkdelegate.compiler.kernels.matmul_tiles import OPERAND_DTYPES, Problem, estimated_time, has_matrix_units, tiling
+from vkdelegate.compiler.ir.expressions import Field, Scalar, cast
+from vkdelegate.compiler.ir.primitives import Matmul, field
+from vkdelegate.compiler.kernels.cost_model import MatmulProblem, Terms, matmul_problem, nanoseconds, occupancy
+from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
+from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, tiling
+from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
+from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
+TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_shared", "matmul_integer")
+
 _EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
+_OTHER_REGISTERS = 56  # of a thread, beside its sums and the vectors on their way
+_SLOW_SHARED_MEMORY = 16  # not measured: large enough that a mobile GPU multiplies in registers
 
 
-def _problem(job: Job) -> Problem:
-    stage = job.kernel.root
-    return Problem(
-        tuple(map(upper, (*stage.tensor.shape, stage.fields[0].shape[2]))),
-        job.target.compute_units * job.share,
-        any(load.mask for load in loads(stage.fields[0].body)),
-        job.kernel.epilogue_nodes,
-    )
-
-
-def candidates(job: Job) -> list[Variant]:
-    stage, problem = job.kernel.root, _problem(job)
-    is_integer = isinstance(stage.tensor, IntegerMatmul)
-    # Half holds 8-bit codes exactly, and matrix units are several times faster than dot products.
-    allows_half = (is_integer and len(stage.fields) == 2 and problem.sizes[3] <= _EXACT_DEPTH) or (
-        stage.allows_half and stage.tensor.dtype != "int32"
-    )
-    templates = ["matmul_cooperative"] * allows_half + ["matmul_integer" if is_integer else "matmul_shared"]
-    ranks = {
-        variant: (preference, -len(variant.features), estimated_time(variant, tiles, problem))
-        for preference, template in enumerate(templates)
-        for variant in supported_variants(template, job.target)
-        if (tiles := tiling(variant, job.target))
+def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
+    """Large tiles move less. Small ones fill the device, and several on one unit hide each other's waits."""
+    tiles = tiling(variant, target)
+    assert tiles
+    (tile_m, tile_n, tile_k), vectors = tiles.tile, tiles.step_vectors
+    steps, area, loads = math.ceil(problem.k / tile_k), tile_m * tile_n, (tile_m + tile_n) * vectors
+    operand_bits, sums = BITS[OPERAND_DTYPES[variant.template]], area * variant["slices"]
+    converted = (tile_m * (problem.a_bits != operand_bits) + tile_n * (problem.b_bits != operand_bits)) * tile_k
+    count = problem.batch * math.ceil(problem.m / tile_m) * math.ceil(problem.n / tile_n)
+    registers = (sums + 4 * variant["depth"] * loads) / tiles.threads + _OTHER_REGISTERS
+    groups, rounds = occupancy(count, problem.units, tiles.threads, registers)
+    return {
+        **problem.streaming,
+        # What the workgroups on a compute unit take turns at: for each vector, or for each element.
+        "load": groups * steps * loads,
+        "conversion": groups * steps * converted,
+        "moments": groups * steps * tile_m * vectors * problem.is_normed,
+        "shared_read": groups * steps * (tile_m * variant["grid_n"] + tile_n * variant["grid_m"]) * vectors,
+        "product": groups * steps * area * vectors,
+        "partial_sum": groups * sums,
+        # What a thread waits for, side by side with the other workgroups there.
+        "start": rounds,
+        "step": rounds * steps,
+        "memory": rounds * steps / variant["depth"],
+        "own_load": rounds * steps * loads / tiles.threads,
+        "own_conversion": rounds * steps * converted / tiles.threads,
+        "own_padding": rounds * steps * tile_m * vectors / tiles.threads * problem.is_padded,
+        "own_product": rounds * steps * area * vectors / tiles.threads,
+        "own_result": rounds * area / tiles.threads,
+        "own_node": rounds * area / tiles.threads * problem.epilogue_nodes,
     }
-    tiled, in_registers = sorted(ranks, key=ranks.__getitem__), [] if is_integer else matmul_register.candidates(job)
-    if isinstance(stage.tensor, NormalizedMatmul):
-        return [variant for variant in tiled if variant.template == "matmul_cooperative"]
-    prefers_registers = job.target.register_tile_threads and not (allows_half and has_matrix_units(job.target))
-    return in_registers + tiled if prefers_registers else tiled + in_registers
 
 
-def _as_floats(codes: Field, scales: Sequence[Field] = ()) -> Field:
+def _templates(job: Job) -> list[str]:
+    matmul = job.primitive(Matmul)
+    if matmul.unnormalized or len(job.kernel.stages) > 1:
+        return []
+    if matmul.divides_by_deviation:
+        return ["matmul_cooperative"]
+    # Half holds 8-bit codes exactly.
+    is_exact = matmul.is_on_codes and not matmul.scales and upper(matmul.depth) <= _EXACT_DEPTH
+    allows_half = is_exact or (job.kernel.root.allows_half and matmul.dtype != "int32")
+    return ["matmul_cooperative"] * allows_half + ["matmul_integer" if matmul.is_on_codes else "matmul_shared"]
+
+
+def candidates(job: Job) -> Costs:
+    problem, target = matmul_problem(job), job.target
+
+    def cost(variant: Variant) -> float:
+        time = nanoseconds(variant.template, terms(problem, variant, target))
+        if variant.template == "matmul_cooperative":
+            return time
+        is_emulated = variant.template == "matmul_integer" and not variant["dot"]
+        return (
+            time
+            * (FALLBACK_PENALTY if is_emulated else 1)
+            * (_SLOW_SHARED_MEMORY if target.register_tile_threads else 1)
+        )
+
+    variants = (variant for template in _templates(job) for variant in supported_variants(template, target))
+    return {variant: cost(variant) for variant in variants if tiling(variant, target)}
+
+
+def _as_floats(codes: Field, scales: Field | None = None) -> Field:
     def element(at: tuple[Dim, ...]) -> Scalar:
         value = cast(codes.at(at), "float32")
-        return value * scales[0].at((*at[:2], at[2] // (codes.shape[2] // scales[0].shape[2]))) if scales else value
+        return value * scales.at((*at[:2], at[2] // (codes.shape[2] // scales.shape[2]))) if scales else value
 
     return field(codes.shape, element)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    if variant.template == "matmul_register":
-        return matmul_register.launch(job, variant, hooks)
-    root, (a, b, *scales) = job.kernel.root.tensor, job.kernel.root.fields
+    root = job.primitive(Matmul)
+    a, b, scales = root.a, root.b, root.scales
     (batch, m, n), k = root.shape, a.shape[2]
     tiles, operand_dtype = tiling(variant, job.target), OPERAND_DTYPES[variant.template]
     assert tiles
-    if isinstance(root, IntegerMatmul) and tiles.is_cooperative:
-        a, b, scales = _as_floats(a), _as_floats(b, scales), []
+    if root.is_on_codes and tiles.is_cooperative:
+        a, b, scales = _as_floats(a), _as_floats(b, scales), None
     hooks.load_vector("load_a", a, operand_dtype)
     hooks.load_vector("load_b", b, operand_dtype)
     width = max(job.vector_width(n), 4)
@@ -77,12 +114,12 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         "WIDTH": width,
     }
     if scales:
-        hooks.load("load_scale", scales[0], 1)
-        constants["GROUP_VECTORS"] = k // scales[0].shape[2] // 16
-    if isinstance(root, NormalizedMatmul):
+        hooks.load("load_scale", scales, 1)
+        constants["GROUP_VECTORS"] = k // scales.shape[2] // 16
+    if root.divides_by_deviation:
         constants["EPSILON"] = literal(root.epsilon, "float32")
     options = {
-        "normalizes": isinstance(root, NormalizedMatmul),
+        "normalizes": root.divides_by_deviation,
         "passes": tiles.passes,
         "is_grouped": bool(scales),
         "sums_integers": root.dtype == "int32" and not tiles.is_cooperative,

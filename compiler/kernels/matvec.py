@@ -1,31 +1,87 @@
-"""Matrix-vector products, which are bound by reading the weights."""
+"""Products of one or a few vectors and a matrix, which are bound by reading the weights."""
 
 import math
 
 from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.expressions import Field, Op
 from vkdelegate.compiler.ir.layout import vector_of
-from vkdelegate.compiler.ir.primitives import Field, Matvec, axes, tensors_read
-from vkdelegate.compiler.ir.scalar import Op
-from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
-from vkdelegate.serialization.dtypes import BITS
-from vkdelegate.serialization.symbolic import ceil_div, exact_divide, upper
+from vkdelegate.compiler.ir.limits import PORTABLE_THREADS
+from vkdelegate.compiler.ir.positions import axes
+from vkdelegate.compiler.ir.primitives import Matmul
+from vkdelegate.compiler.kernels.cost_model import MatmulProblem, Terms, matmul_problem, nanoseconds, occupancy
+from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
+from vkdelegate.compiler.passes.few_rows import suits_matvec
+from vkdelegate.serialization.symbolic import Dim, ceil_div, exact_divide, upper
+from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-MAX_DEPTH = 1 << 16
-_LOADS_IN_FLIGHT = 16
+TEMPLATES: tuple[str, ...] = ("matvec",)
+_LOADS_IN_FLIGHT = 16  # of one thread
+_WIDEST_VECTOR = 16  # elements; more were slower
+_OTHER_REGISTERS = 32  # of a thread, beside its sums and the vectors on their way
 
 
-def _matrices(job: Job) -> list[Field]:
-    return [stage.fields[1] for stage in job.kernel.stages]
+def _width(bits: int, depth: Dim) -> int:
+    """The elements in 16 bytes of weights, or fewer if a row is no multiple of that."""
+    return next(w for w in (_WIDEST_VECTOR, 8, 4) if w <= max(128 // bits, 4) and exact_divide(depth, w) is not None)
 
 
-def _width(job: Job) -> int:
-    """The elements in 16 bytes of weights, or fewer if a row is no multiple of that. More than 16 were slower."""
-    weights = _matrices(job)[0]
-    largest = max(tensors_read([weights]), key=lambda tensor: upper(tensor.numel), default=None)
-    widest = max(128 // BITS[job.storages[largest].dtype], 4) if largest else 4
-    return next(w for w in (16, 8, 4) if w <= widest and exact_divide(weights.shape[2], w) is not None)
+def _vectors(variant: Variant) -> int:
+    return int(dict(variant.choices).get("vectors", 1))
+
+
+def _unrolled(rounds: int, variant: Variant, matrices: int) -> int:
+    """The rounds whose loads are issued together."""
+    most = max(_LOADS_IN_FLIGHT // (variant["rows"] * matrices + _vectors(variant) - 1), 1)
+    return max(count for count in range(1, most + 1) if rounds % count == 0)
+
+
+def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
+    lanes, vectors, rows = variant["lanes"], _vectors(variant), variant["rows"] * problem.matrices
+    width = _width(problem.b_bits, problem.k + -problem.k % 4)
+    steps = math.ceil(problem.k / width / lanes)
+    unrolled = _unrolled(steps, variant, problem.matrices)
+    teams = problem.batch * math.ceil(problem.m / vectors) * math.ceil(problem.n / variant["rows"])
+    registers = vectors * (rows + width) + unrolled * rows * width * problem.b_bits / 32 + _OTHER_REGISTERS
+    groups, rounds = occupancy(teams * lanes / PORTABLE_THREADS, problem.units, PORTABLE_THREADS, registers)
+    exchanges = vectors * (rows + problem.is_normed) * math.log2(lanes)
+    return {
+        **problem.streaming,
+        # What the workgroups on a compute unit take turns at, counted for one of their threads.
+        "weight_load": groups * steps * rows,
+        "weight_bit": groups * steps * rows * width * problem.b_bits,
+        "decoding": groups * steps * rows * width * (problem.b_bits < 16),
+        "product": groups * steps * rows * width * vectors,
+        "vector_element": groups * steps * width * vectors,
+        "normed_element": groups * steps * width * vectors * problem.is_normed,
+        "exchange": groups * exchanges,
+        "group": groups,
+        # What a thread waits for, side by side with the other workgroups there.
+        "start": rounds,
+        "memory": rounds * steps / unrolled,
+        "own_product": rounds * steps * rows * width * vectors,
+        "own_exchange": rounds * exchanges,
+        "own_barrier": rounds * (lanes > target.subgroup_size),
+        "own_node": rounds * variant["rows"] * vectors * problem.epilogue_nodes,
+    }
+
+
+def candidates(job: Job) -> Costs:
+    if not suits_matvec(job.kernel.primitive):
+        return {}
+    problem, most_rows = matmul_problem(job), upper(job.kernel.primitive.shape[1])
+
+    def cost(variant: Variant) -> float:
+        time = nanoseconds("matvec", terms(problem, variant, job.target))
+        return time * (1 if variant["shuffle"] else FALLBACK_PENALTY)
+
+    def fits(variant: Variant) -> bool:
+        sums = _vectors(variant) * (variant["rows"] * problem.matrices + problem.is_normed)
+        shared_bytes = 4 * sums * PORTABLE_THREADS * (variant["lanes"] > job.shuffle_span(variant))
+        return bool(shared_bytes <= job.target.max_shared_bytes) and _vectors(variant) < 2 * most_rows
+
+    return {variant: cost(variant) for variant in supported_variants("matvec", job.target) if fits(variant)}
 
 
 def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
@@ -38,47 +94,38 @@ def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
     return weights, None
 
 
-def candidates(job: Job) -> list[Variant]:
-    batch, _, n = map(upper, job.kernel.root.tensor.shape)
-    parts, width = len(_matrices(job)), _width(job)
-    steps = upper(_matrices(job)[0].shape[2]) // width
-
-    def rank(variant: Variant) -> tuple[bool, float]:
-        rows, lanes = variant["rows"], variant["lanes"]
-        rounds, threads = math.ceil(steps / lanes), batch * math.ceil(n / rows) * lanes
-        # In units of one weight: all threads' work, shared out, and then one thread's chain of waits.
-        work = threads * (rounds * (rows * parts * (width + 16) + 2 * width) + rows * parts * 4 * math.log2(lanes))
-        return not variant["shuffle"], work / min(threads, 2 * job.resident_threads) + 256 * rounds
-
-    return sorted(supported_variants("matvec", job.target), key=rank)
-
-
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root, (vector, weights, *normed) = job.kernel.root.tensor, job.kernel.root.fields
-    assert isinstance(root, Matvec)
-    (batch, n, k), width = weights.shape, _width(job)
-    hooks.load("load_vector", vector, width)
-    if normed:
-        hooks.load("load_normed", normed[0], width)
+    root = job.primitive(Matmul)
+    matrices = [stage.primitive.operands["b"] for stage in job.kernel.stages]
+    (batch, m, n), k = root.shape, root.depth
+    width = _width(job.bits_read(root.b), k)
+    hooks.load("load_vector", root.a, width)
+    if root.unnormalized:
+        hooks.load("load_unnormalized", root.unnormalized, width)
     is_scaled = []
-    for part, matrix in enumerate(_matrices(job)):
+    for part, matrix in enumerate(matrices):
         codes, scale = _factored(matrix, width)
         hooks.load(f"load_weights{part}", codes, width)
         if scale:
             hooks.load(f"load_scale{part}", scale, 1, (batch, n, k // width), lambda *at: (*at[:2], at[2] * width))
         is_scaled.append(scale is not None)
     hooks.store(variant["rows"])
-    rounds, in_flight = (
-        ceil_div(upper(k) // width, variant["lanes"]),
-        _LOADS_IN_FLIGHT // (variant["rows"] * len(is_scaled)),
-    )
     options = {
+        "vectors": _vectors(variant),
         "is_scaled": is_scaled,
-        "is_normed": bool(normed),
-        "unrolled": max(count for count in range(1, max(in_flight, 1) + 1) if rounds % count == 0),
+        "is_normed": root.unnormalized is not None,
+        "unrolled": _unrolled(math.ceil(upper(k) // width / variant["lanes"]), variant, len(matrices)),
         "shuffle_span": job.shuffle_span(variant),
     }
-    constants = {"BATCH": batch, "N": n, "STEPS": k // width, "WIDTH": width}
-    groups = ceil_div(batch * ceil_div(n, variant["rows"]), PORTABLE_THREADS // variant["lanes"])
-    work = 2 * upper(batch * n * k) * len(is_scaled)
-    return Launch(groups, PORTABLE_THREADS, work, {**constants, "EPSILON": literal(root.epsilon, "float32")}, options)
+    epsilon = literal(root.epsilon, "float32")
+    constants: dict[str, Dim | str] = {
+        "BATCH": batch,
+        "M": m,
+        "N": n,
+        "STEPS": k // width,
+        "WIDTH": width,
+        "EPSILON": epsilon,
+    }
+    teams = batch * ceil_div(m, _vectors(variant)) * ceil_div(n, variant["rows"])
+    groups = ceil_div(teams, PORTABLE_THREADS // variant["lanes"])
+    return Launch(groups, PORTABLE_THREADS, 2 * upper(batch * m * n * k) * len(matrices), constants, options)

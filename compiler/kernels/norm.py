@@ -3,31 +3,30 @@
 import math
 
 from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.limits import MAX_HELD_ELEMENTS, PORTABLE_THREADS
 from vkdelegate.compiler.ir.primitives import Norm
-from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
+from vkdelegate.compiler.kernels.family import Costs, Job, Launch, by_rank
 from vkdelegate.serialization.symbolic import ceil_div, upper
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-_MAX_HELD_ELEMENTS = 64
-MAX_ROW = PORTABLE_THREADS * _MAX_HELD_ELEMENTS
+TEMPLATES: tuple[str, ...] = ("norm",)
 
 
-def candidates(job: Job) -> list[Variant]:
+def candidates(job: Job) -> Costs:
     rows, length = job.kernel.root.tensor.shape
-    vectors = upper(length) // job.vector_width(length)
+    vectors = max(job.size(length), 1) / job.vector_width(length)
     # One subgroup for each row needs no barrier; more lanes pay when there are few rows or long ones.
-    ideal = min(max(job.resident_threads / upper(rows), 32, vectors / 4), vectors)
-    legal = [v for v in supported_variants("norm", job.target) if upper(length) <= v["lanes"] * _MAX_HELD_ELEMENTS]
-    return sorted(legal, key=lambda variant: (not variant["shuffle"], abs(math.log(variant["lanes"] / ideal))))
+    ideal = min(max(job.resident_threads / max(job.size(rows), 1), 32, vectors / 4), vectors)
+    legal = [v for v in supported_variants("norm", job.target) if upper(length) <= v["lanes"] * MAX_HELD_ELEMENTS]
+    return by_rank(legal, lambda variant: (not variant["shuffle"], abs(math.log(variant["lanes"] / ideal))))
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root = job.kernel.root.tensor
-    assert isinstance(root, Norm)
+    root = job.primitive(Norm)
     rows, length = root.shape
     width = job.vector_width(length)
-    hooks.load("load", job.kernel.root.fields[0], width)
+    hooks.load("load", root.values, width)
     hooks.store(width)
     constants = {
         "ROWS": rows,

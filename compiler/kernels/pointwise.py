@@ -2,20 +2,25 @@
 
 from vkdelegate.compiler.codegen.hooks import Hooks
 from vkdelegate.compiler.ir.layout import index_at
+from vkdelegate.compiler.ir.limits import PORTABLE_THREADS
 from vkdelegate.compiler.ir.primitives import Scatter
-from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
+from vkdelegate.compiler.kernels.family import Costs, Job, Launch, by_rank
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import ceil_div, product, upper
 from vkdelegate.shaders.variants import Variant, supported_variants
 
+TEMPLATES: tuple[str, ...] = ("pointwise",)
 
-def candidates(job: Job) -> list[Variant]:
+
+def candidates(job: Job) -> Costs:
+    if job.kernel.turned_axes:
+        return {}
     count = product(job.kernel.root.walked)
     best = job.vector_width(count)
-    if upper(count) <= job.resident_threads // 16:
+    if job.size(count) <= job.resident_threads // 16:
         # Too small to be bound by memory, so as many threads as write whole words are quickest.
         best = min(best, max(max(32 // BITS[job.storages[write.tensor].dtype] for write in job.kernel.writes), 1))
-    return sorted(supported_variants("pointwise", job.target), key=lambda variant: variant["width"] != best)
+    return by_rank(supported_variants("pointwise", job.target), lambda variant: variant["width"] != best)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:

@@ -5,14 +5,17 @@ from typing import Any
 
 from vkdelegate.compiler.codegen.hooks import Hooks
 from vkdelegate.compiler.ir.layout import index_at, natural_order
+from vkdelegate.compiler.ir.limits import PORTABLE_THREADS
+from vkdelegate.compiler.ir.operations import identity
 from vkdelegate.compiler.ir.primitives import Reduce
-from vkdelegate.compiler.ir.scalar import identity
-from vkdelegate.compiler.kernels.family import PORTABLE_THREADS, Job, Launch
+from vkdelegate.compiler.kernels.family import Costs, Job, Launch, by_rank
 from vkdelegate.serialization.dtypes import INTEGERS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, product, upper
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal
 from vkdelegate.shaders.operations import spelling
 from vkdelegate.shaders.variants import Variant, supported_variants
+
+TEMPLATES: tuple[str, ...] = ("reduce",)
 
 # Lavapipe silently ends a shader's loops after 65,535 steps, and short chains of additions round less.
 _MAX_ROUNDS = 2048
@@ -31,14 +34,15 @@ def combining_options(operation: str, dtype: str, hooks: Hooks) -> dict[str, Any
 
 def _extents(job: Job, across: bool) -> tuple[int, Dim, Dim]:
     """The vector width, the number of items (results, or vectors of them), and the steps that each takes."""
-    root, (values,) = job.kernel.root.tensor, job.kernel.root.fields
-    length = product(values.shape[root.rank :])
+    root = job.primitive(Reduce)
+    length = product(root.values.shape[root.rank :])
     width = job.vector_width(root.numel if across else length)
     return (width, root.numel // width, length) if across else (width, root.numel, length // width)
 
 
-def candidates(job: Job) -> list[Variant]:
-    root, (values,) = job.kernel.root.tensor, job.kernel.root.fields
+def candidates(job: Job) -> Costs:
+    root = job.primitive(Reduce)
+    values = root.values
     moving = [axis for axis in natural_order(values, job.storages) if values.shape[axis] != 1]
     is_kept_innermost = bool(moving) and moving[-1] < root.rank
 
@@ -47,24 +51,24 @@ def candidates(job: Job) -> list[Variant]:
         return steps <= variant["lanes"] * _MAX_ROUNDS and not (variant["shuffle"] and root.dtype == "float64")
 
     def rank(variant: Variant) -> tuple[bool, bool, float]:
-        _, items, steps = map(upper, _extents(job, variant["across"]))
+        _, items, steps = map(job.size, _extents(job, variant["across"]))
         # Along a row, a subgroup should read together; otherwise threads split a result only to fill the device.
         wanted = max(job.resident_threads / max(items, 1), 1 if variant["across"] else 32)
         ideal = max(min(wanted, steps / 2), 1)
         return variant["across"] != is_kept_innermost, not variant["shuffle"], abs(math.log(variant["lanes"] / ideal))
 
-    return sorted(filter(is_legal, supported_variants("reduce", job.target)), key=rank)
+    return by_rank(filter(is_legal, supported_variants("reduce", job.target)), rank)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root, (values,) = job.kernel.root.tensor, job.kernel.root.fields
-    assert isinstance(root, Reduce)
+    root = job.primitive(Reduce)
+    values = root.values
     reduced = values.shape[root.rank :]
     reduced_order = [axis - root.rank for axis in natural_order(values, job.storages) if axis >= root.rank]
     width, items, steps = _extents(job, variant["across"])
 
     def result(at: Dim) -> tuple[Dim, ...]:
-        return index_at(at, root.shape, job.storages[root].order)
+        return index_at(at, root.shape, job.storages[job.kernel.root.tensor].order)
 
     def element(at: Dim, step: Dim) -> tuple[Dim, ...]:
         return (*result(at), *index_at(step, reduced, reduced_order))

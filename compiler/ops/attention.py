@@ -2,22 +2,29 @@
 
 import math
 from dataclasses import replace
-from functools import reduce as fold
 
-from vkdelegate.compiler.ir.primitives import Attention, Field, Scoring, Tensor, VectorAttention, pointwise, unflatten
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, select, unrounded, where
-from vkdelegate.compiler.kernels.attention import MAX_HEAD_SIZE, MAX_KEYS, MAX_QUICK_HEAD_SIZE
-from vkdelegate.compiler.ops.common import At, aligned_rows, compute_dtype, convert, move_axis, read, reduce, reshape
+from vkdelegate.compiler.ir.expressions import Field, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.limits import MAX_HEAD_SIZE, MAX_KEYS
+from vkdelegate.compiler.ir.operations import lookup, select, unrounded, where
+from vkdelegate.compiler.ir.positions import unflatten
+from vkdelegate.compiler.ir.primitives import Attention, Scatter, Scoring, pointwise, seen_through
+from vkdelegate.compiler.ops.common import (
+    At,
+    aligned_rows,
+    compute_dtype,
+    convert,
+    move_axis,
+    padded_rows,
+    read,
+    reduce,
+    reshape,
+)
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.normalization import normalize
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, product, static, upper
-
-_UNSPLIT_KEYS = 1024
-_KEYS_PER_SPLIT = 256
-_MAX_SPLITS = 8
 
 
 def _by_head(x: Tensor, leading: Shape) -> Tensor:
@@ -51,44 +58,35 @@ def attend(
         return where(given, cast(0, dtype), -math.inf) if mask.dtype == "bool" else cast(given, dtype)
 
     bias = mask and _by_head(pointwise((*leading, queries, keys), bias_at), leading)
-    q, k, v = (_by_head(aligned_rows(x), leading) for x in (query, key, value))
-    # Only the fused kernels can skip the empty part of a cache, which makes them worth it for larger heads.
-    largest_head = MAX_QUICK_HEAD_SIZE if offset == 0 and queries != 1 else MAX_HEAD_SIZE
-    is_small = all(isinstance(n, int) and 0 < n <= largest_head for n in (query.shape[-1], size))
+    q, k, v = (_by_head(x, leading) for x in (aligned_rows(query), _readable_rows(key), _readable_rows(value)))
+    is_small = all(isinstance(n, int) and 0 < n <= MAX_HEAD_SIZE for n in (query.shape[-1], size))
     if dtype != "float32" or not is_small or not 0 < upper(keys) <= MAX_KEYS:
         values = _by_head(aligned_rows(move_axis(value, -1, -2)), leading)
         return reshape(_from_matmuls(q, k, values, bias, sinks, scoring, offset), out)
 
-    others = (k.field, v.field, Field((1,), cast(offset, "int32")), *([bias.field] if bias else []))
     (batch, heads), key_heads = q.shape[:2], {x.shape[-3] if x.rank > 2 else 1 for x in (key, value)}
-    splits = 1 if upper(keys) <= _UNSPLIT_KEYS or queries != 1 else min(upper(keys) // _KEYS_PER_SPLIT, _MAX_SPLITS)
-    if sinks and splits == 1:
-        others, scoring = (*others, sinks.field), replace(scoring, has_sinks=True)
-    if queries != 1:
-        return reshape(
-            move_axis(Attention((batch, queries, heads, size), dtype, (q.field, *others), scoring), 1, 2), out
-        )
-
-    # Each workgroup reads its query just once, so whatever computes the query need not be stored.
-    single = _by_head(query, leading) if query.shape[-1] == q.shape[-1] else q
     group = heads // key_heads.pop() if len(key_heads) == 1 else 1
-    shape = (batch, splits, heads, size if splits == 1 else v.shape[3] + 8)
-    parts = VectorAttention(shape, dtype, (single.field, *others), scoring, group if isinstance(group, int) else 1)
-    return reshape(parts if splits == 1 else _join_splits(parts, size, sinks), out)
+    result = Attention(
+        (batch, queries, heads, size),
+        dtype,
+        q.field,
+        k.field,
+        v.field,
+        Field((1,), cast(offset, "int32")),
+        scoring,
+        group if isinstance(group, int) else 1,
+        bias=bias.field if bias else None,
+        sinks=sinks.field if sinks else None,
+    )
+    return reshape(move_axis(result, 1, 2), out)
 
 
-def _join_splits(parts: Tensor, size: Dim, sinks: Tensor | None) -> Tensor:
-    batch, splits, heads, stored = parts.shape
-
-    def element(at: At) -> Scalar:
-        logarithms = [parts[at[0], split, at[1], stored - 8] for split in range(upper(splits))]
-        logarithms += [sinks[at[1],]] if sinks else []
-        largest = fold(lambda a, b: op("max", a, b), logarithms)
-        weights = [op("exp", logarithm - largest) for logarithm in logarithms]
-        total = fold(Scalar.__add__, (weights[n] * parts[at[0], n, at[1], at[2]] for n in range(upper(splits))))
-        return where(op("eq", largest, -math.inf), 0, total / fold(Scalar.__add__, weights))
-
-    return pointwise((batch, heads, size), element)
+def _readable_rows(x: Tensor) -> Tensor:
+    """A cache with rows of an odd length is read as it lies, since a copy would take in its empty part too."""
+    source = seen_through(x.field)
+    is_cache = source is not None and isinstance(source.tensor, Scatter)
+    rows = padded_rows(x)
+    return pointwise(rows.shape, rows.at) if is_cache and rows.shape != x.shape else aligned_rows(x)
 
 
 def _from_matmuls(

@@ -1,7 +1,8 @@
 """Embedding bags."""
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, where
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import lookup, where
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, compute_dtype, full
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.scatter import Destinations

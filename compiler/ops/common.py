@@ -3,18 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from vkdelegate.compiler.ir.primitives import (
-    Field,
-    Reduce,
-    Rows,
-    Tensor,
-    field,
-    flatten,
-    pointwise,
-    row_alignment,
-    unflatten,
-)
-from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, identity, select, within
+from vkdelegate.compiler.ir.expressions import Field, Number, Purpose, Scalar, Tensor, cast
+from vkdelegate.compiler.ir.operations import identity, select
+from vkdelegate.compiler.ir.positions import flatten, unflatten, within
+from vkdelegate.compiler.ir.primitives import Reduce, Threshold, either, field, for_purpose, pointwise, row_alignment
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from vkdelegate.serialization.symbolic import Dim, Expr, Shape, ceil_div, exact_divide, product, upper
 
@@ -23,7 +15,8 @@ At: TypeAlias = tuple[Dim, ...]
 
 _CHUNK = 4096
 _LONGEST_REDUCTION = 1 << 18
-_FEW_RESULTS = 64
+_LEAST_CHUNKS = 4
+_FEW_RESULTS = 63  # would leave most of a device idle
 
 
 def compute_dtype(dtype: str) -> str:
@@ -119,13 +112,17 @@ def padded(x: Tensor, at: Sequence[Dim], fill: Scalar | Number = 0) -> Scalar:
     return select((c for i, size in zip(at, x.shape) for c in within(i, size)), x[at], fill)
 
 
-def aligned_rows(x: Tensor) -> Tensor:
-    """`x` with its last axis padded by zeros to whole vectors, and contiguous in memory."""
+def padded_rows(x: Tensor) -> Field:
+    """`x` with its last axis padded by zeros to whole vectors."""
     length, multiple = x.shape[-1], row_alignment(x)
     if exact_divide(length, multiple) is None:
         length = ceil_div(length, multiple) * multiple
-    values = field((*x.shape[:-1], length), lambda at: select([x.shape[-1] - 1 - at[-1]], x[at], 0))
-    return Rows(values.shape, x.dtype, (values,))
+    return field((*x.shape[:-1], length), lambda at: select([x.shape[-1] - 1 - at[-1]], x[at], 0))
+
+
+def aligned_rows(x: Tensor) -> Tensor:
+    """Those rows, contiguous in memory."""
+    return for_purpose(Purpose.ROWS, padded_rows(x))
 
 
 def reduce_field(operation: str, shape: Shape, over: Shape, element: Callable[[At, At], Scalar]) -> Tensor:
@@ -135,9 +132,9 @@ def reduce_field(operation: str, shape: Shape, over: Shape, element: Callable[[A
     neutral = identity(operation, values.body.dtype)
     if length == 0:
         return pointwise(shape, lambda _: neutral)
-    is_starved = upper(product(shape)) < _FEW_RESULTS and upper(length) > 4 * _CHUNK
-    if upper(length) <= _LONGEST_REDUCTION and not is_starved:
-        return Reduce(shape, neutral.dtype, (values,), operation)
+    whole = Reduce(shape, neutral.dtype, values, operation)
+    if upper(length) <= _LEAST_CHUNKS * _CHUNK:
+        return whole
 
     def in_chunk(at: At, step: At) -> Scalar:
         flat = at[-1] * _CHUNK + step[0]
@@ -145,7 +142,10 @@ def reduce_field(operation: str, shape: Shape, over: Shape, element: Callable[[A
 
     chunks = ceil_div(length, _CHUNK)
     partial = reduce_field(operation, (*shape, chunks), (_CHUNK,), in_chunk)
-    return reduce_field(operation, shape, (chunks,), lambda at, step: partial[(*at, *step)])
+    in_chunks = reduce_field(operation, shape, (chunks,), lambda at, step: partial[(*at, *step)])
+    if upper(length) > _LONGEST_REDUCTION:
+        return in_chunks
+    return either(Threshold(product(shape), _FEW_RESULTS), in_chunks, whole)
 
 
 def reduce(operation: str, x: Tensor, axes: Iterable[int]) -> Tensor:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from vkdelegate.compiler.ir.primitives import ROW_ALIGNMENT, Depthwise, Tensor, field, pointwise, unflatten
-from vkdelegate.compiler.ir.scalar import Scalar, cast, select, within
-from vkdelegate.compiler.kernels.depthwise import MAX_TAPS_X
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast
+from vkdelegate.compiler.ir.limits import MAX_DEPTHWISE_TAPS_X, ROW_ALIGNMENT
+from vkdelegate.compiler.ir.operations import select
+from vkdelegate.compiler.ir.positions import unflatten, within
+from vkdelegate.compiler.ir.primitives import Depthwise, field, pointwise
 from vkdelegate.compiler.ops.common import (
     At,
     add_bias,
@@ -71,7 +73,12 @@ def convolution(
     weight = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
     weight = move_axis(weight, 1, 2) if is_transposed else weight
     is_depthwise = groups > 1 and weight.shape[2] == 1 and not is_transposed
-    if is_depthwise and rank <= 2 and upper(window.taps[-1]) <= MAX_TAPS_X and compute_dtype(x.dtype) == "float32":
+    if (
+        is_depthwise
+        and rank <= 2
+        and upper(window.taps[-1]) <= MAX_DEPTHWISE_TAPS_X
+        and compute_dtype(x.dtype) == "float32"
+    ):
         result = _depthwise(x, weight, window, out.shape)
     else:
         result = _integer_gemm(x, weight, window, out.shape) or multiply(*_operands(x, weight, window, out.shape, 0))
@@ -131,6 +138,7 @@ def _depthwise(x: Tensor, weight: Tensor, window: _Window, shape: Shape) -> Tens
     def pixel(at: At) -> Scalar:
         return cast(padded(source, (at[0], at[1] - padding[0], at[2] - padding[1], at[3] // multiplier)), dtype)
 
-    fields = field((shape[0], *reach, channels), pixel), field((*taps, channels), lambda at: cast(kernel[at], dtype))
-    result = Depthwise((shape[0], *size, channels), dtype, fields, stride, dilation)
+    image = field((shape[0], *reach, channels), pixel)
+    weights = field((*taps, channels), lambda at: cast(kernel[at], dtype))
+    result = Depthwise((shape[0], *size, channels), dtype, image, weights, stride, dilation)
     return reshape(result, (shape[0], *shape[2:], channels))

@@ -1,7 +1,7 @@
 """Tensors that depend on no other."""
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Number, cast
+from vkdelegate.compiler.ir.expressions import Number, Tensor, cast
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import Input, compute_dtype, full
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.dtypes import FLOATS

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vkdelegate.compiler.ir.primitives import Custom, CustomVariant, Tensor
-from vkdelegate.compiler.ir.scalar import Number
+from vkdelegate.compiler.ir.expressions import Number, Tensor
+from vkdelegate.compiler.ir.primitives import Custom, CustomVariant
 from vkdelegate.compiler.ops.common import compute_dtype, convert
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, Node
@@ -31,14 +31,9 @@ def lower_custom(node: Node, arguments: Mapping[str, Any]) -> list[Tensor]:
                 numbers[f"{name}{suffix}"] = item
             else:
                 raise UnsupportedError(f"its argument '{name}' is neither a tensor nor a number")
-    fields = tuple(tensor.field for tensor in tensors.values())
-    described = tuple((result.shape, result.dtype) for result in node.results)
+    operands = tuple((name, tensor.field) for name, tensor in tensors.items())
+    results = tuple((result.shape, result.dtype) for result in node.results)
     return [
-        convert(
-            Custom(
-                shape, compute_dtype(dtype), fields, tuple(tensors), tuple(numbers.items()), variants, described, number
-            ),
-            dtype,
-        )
-        for number, (shape, dtype) in enumerate(described)
+        convert(Custom(shape, compute_dtype(dtype), operands, tuple(numbers.items()), variants, results, number), dtype)
+        for number, (shape, dtype) in enumerate(results)
     ]

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import lookup
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, compute_dtype, read, reduce_field
 from vkdelegate.compiler.ops.elementwise import power
 from vkdelegate.compiler.ops.registry import lowers

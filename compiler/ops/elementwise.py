@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Const, Scalar, cast, op, where
+from vkdelegate.compiler.ir.expressions import Const, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import where
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import Input, compute_dtype, convert, expand, promote, read
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from vkdelegate.compiler.ir.primitives import Nibbles, Rows, Tensor, field, pointwise
-from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, lookup, op, select, where
+from vkdelegate.compiler.ir.expressions import Number, Purpose, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import lookup, select, where
+from vkdelegate.compiler.ir.primitives import field, for_purpose, pointwise
 from vkdelegate.compiler.ops.attention import attend, default_scoring
 from vkdelegate.compiler.ops.common import (
     At,
@@ -52,7 +53,7 @@ def _unpacked(pairs: Tensor, rows: Dim, length: Dim, is_low_first: bool) -> Tens
         shift = 4 * (at[1] % 2 if is_low_first else 1 - at[1] % 2)
         return cast((op("shift_right", cast(pairs[at[0], at[1] // 2], "int32"), shift) & 15) - 8, "int8")
 
-    return Nibbles((rows, length), "int8", (field((rows, length), code),))
+    return for_purpose(Purpose.NIBBLES, field((rows, length), code))
 
 
 def _by_channel(codes: Tensor, scales: Tensor, dtype: str) -> Tensor:
@@ -197,7 +198,7 @@ def int4_linear(out: Value, x: Tensor, pairs: Tensor, scales: Tensor) -> Tensor:
 def grouped_linear(out: Value, x: Tensor, pairs: Tensor, scales: Tensor, group: int, bias: Tensor | None) -> Tensor:
     n, k = out.shape[-1], x.shape[-1]
     by_row = move_axis(_corner(scales, k // group, n), 0, 1)
-    stored = Rows(by_row.shape, by_row.dtype, (by_row.field,))
+    stored = for_purpose(Purpose.ROWS, by_row.field)
     return linear(out, x, dequantize(_unpacked(pairs, n, k, True), (1, group), stored, None, x.dtype), _vector(bias, n))
 
 

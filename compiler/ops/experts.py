@@ -1,7 +1,8 @@
 """The grouped product of a mixture of experts: each run of rows is multiplied by a matrix of its own."""
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, where
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast
+from vkdelegate.compiler.ir.operations import lookup, where
+from vkdelegate.compiler.ir.primitives import Threshold, either, pointwise
 from vkdelegate.compiler.ops.common import At, aligned_rows, convert, move_axis, reduce_field, reshape
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.reductions import scan_rows
@@ -61,10 +62,8 @@ def grouped_product(
     if (x.rank, weights.rank) != (2, 3) or offsets is None or bias is not None:
         raise UnsupportedError("only rows times a stack of matrices, with offsets and no bias, is supported")
     ends, matrices, rows = convert(offsets, "int32"), aligned_rows(move_axis(weights, 1, 2)), x.shape[0]
-    if upper(rows) <= _FEW_ROWS_PER_GROUP * upper(weights.shape[0]):
-        vectors = aligned_rows(x)
-        result = multiply(reshape(vectors, (rows, 1, vectors.shape[1])), _chosen(matrices, _owners(ends, rows)))
-    else:
-        result = _in_tiles(x, matrices, ends)
-    result = reshape(result, out.shape)
+    vectors = aligned_rows(x)
+    by_row = multiply(reshape(vectors, (rows, 1, vectors.shape[1])), _chosen(matrices, _owners(ends, rows)))
+    few_rows = Threshold(rows, _FEW_ROWS_PER_GROUP * upper(weights.shape[0]))
+    result = either(few_rows, reshape(by_row, out.shape), _in_tiles(x, matrices, ends))
     return pointwise(out.shape, lambda at: where(ends[ends.shape[0] - 1,] > at[0], result[at], 0))

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, lookup, op, select, where, within
+from vkdelegate.compiler.ir.expressions import Number, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import lookup, select, where
+from vkdelegate.compiler.ir.positions import within
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops import views
 from vkdelegate.compiler.ops.common import (
     At,

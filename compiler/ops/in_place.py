@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from vkdelegate.compiler.ir.primitives import Scatter, Source, Tensor, field, flatten, pointwise, unflatten
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, where
+from vkdelegate.compiler.ir.expressions import Purpose, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import lookup, where
+from vkdelegate.compiler.ir.positions import flatten, unflatten
+from vkdelegate.compiler.ir.primitives import Scatter, Source, field, pointwise
 from vkdelegate.compiler.ops.common import At, read, reduce_field, replaced, reshape
 from vkdelegate.compiler.ops.indexing import broadcast_shape, checked_position, first_indexed_axis
 from vkdelegate.compiler.ops.views import slice_start
@@ -16,7 +18,7 @@ def scatter_into(state: Source, shape: Shape, value: Callable[[At], Scalar], pla
     """For each position of `shape`, write `value` to the element `place` of the state."""
     values = field(shape, lambda at: cast(value(at), state.dtype))
     addresses = field(shape, lambda at: cast(flatten(place(at), state.shape), "int32"))
-    return Scatter(state.shape, state.dtype, (values, addresses), state.value)
+    return Scatter(state.shape, state.dtype, values, addresses, purpose=Purpose.UPDATE, state=state.value)
 
 
 def _index_put(state: Source, indices: Sequence[Tensor | None], values: Tensor, accumulates: bool) -> Tensor | None:

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, lookup, where
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor
+from vkdelegate.compiler.ir.operations import lookup, where
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, read, replaced, reshape
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.errors import UnsupportedError

@@ -3,17 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vkdelegate.compiler.ir.primitives import (
-    Dequantized,
-    Field,
-    IntegerMatmul,
-    Pointwise,
-    Tensor,
-    axes,
-    field,
-    pointwise,
-)
-from vkdelegate.compiler.ir.scalar import Const, Load, Scalar, cast, position
+from vkdelegate.compiler.ir.expressions import Const, Field, Load, Scalar, Tensor, cast
+from vkdelegate.compiler.ir.positions import axes, position
+from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, field, pointwise
 from vkdelegate.compiler.ops.common import At, aligned_rows, move_axis, reduce_field, reshape
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.graph import Value
@@ -47,10 +39,11 @@ class Quantized:
 
 def as_quantized(x: Tensor) -> Quantized | None:
     """If `x` is dequantized from 8 bits, or a view of that."""
-    if isinstance(x, Dequantized):
-        is_usable = x.codes.body.dtype == "int8" and x.dtype != "float64" and x.zeros.body.dtype.startswith("int")
-        return Quantized(pointwise(x.shape, x.codes.at), x.scales, x.zeros) if is_usable else None
-    view = x.fields[0].body if type(x) is Pointwise else None
+    if isinstance(x, Pointwise) and x.quantization:
+        codes, scales, zeros = x.quantization
+        is_usable = codes.body.dtype == "int8" and x.dtype != "float64" and zeros.body.dtype.startswith("int")
+        return Quantized(pointwise(x.shape, codes.at), scales, zeros) if is_usable else None
+    view = x.values.body if isinstance(x, Pointwise) and x.is_plain else None
     if not isinstance(view, Load) or view.children or not (inner := as_quantized(view.tensor)):
         return None
     codes, scales, zeros = (
@@ -85,8 +78,7 @@ def multiply_codes(
 ) -> Tensor:
     """[batch, m, k] less `zero` of its row, times [batch, n, k]. Both are views of aligned rows."""
     (batch, m, k), n = a.shape, b.shape[1]
-    fields = (a.field, b.field, *([group_scales] if group_scales else []))
-    products = IntegerMatmul((batch, m, n), "float32" if group_scales else "int32", fields)
+    products = Matmul((batch, m, n), "float32" if group_scales else "int32", a.field, b.field, group_scales)
 
     def weight(at: At, step: At) -> Scalar:
         code = cast(b[(*at, *step)], products.dtype)

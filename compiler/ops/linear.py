@@ -1,8 +1,8 @@
 """Matrix products."""
 
-from vkdelegate.compiler.ir.primitives import Matmul, Tensor
-from vkdelegate.compiler.ir.scalar import Number, Scalar, cast
-from vkdelegate.compiler.kernels import matvec
+from vkdelegate.compiler.ir.expressions import Number, Scalar, Tensor, cast
+from vkdelegate.compiler.ir.limits import MAX_MATMUL_DEPTH
+from vkdelegate.compiler.ir.primitives import Matmul, Threshold, either
 from vkdelegate.compiler.ops.common import (
     At,
     add_bias,
@@ -15,12 +15,9 @@ from vkdelegate.compiler.ops.common import (
     reshape,
 )
 from vkdelegate.compiler.ops.integer import integer_linear
-from vkdelegate.compiler.ops.matvec import multiply_vector
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import product, upper
-
-_MAX_TILED_DEPTH = 1 << 17  # keeps a tile's loop far from lavapipe's limit of 65,535 steps
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
@@ -28,10 +25,8 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     (batch, m, k), n, dtype = a.shape, b.shape[1], compute_dtype(a.dtype)
     if k == 0:
         return full((batch, m, n), 0, dtype)
-    if dtype == "float32" and m == 1 and n != 1 and upper(k) <= matvec.MAX_DEPTH:
-        return multiply_vector(a, b)
-    if dtype == "float32" and 1 not in (m, n) and upper(k) <= _MAX_TILED_DEPTH:
-        return Matmul((batch, m, n), dtype, (a.field, b.field))
+    if dtype == "float32" and n != 1 and upper(k) <= MAX_MATMUL_DEPTH:
+        return Matmul((batch, m, n), dtype, a.field, b.field)
 
     def term(at: At, step: At) -> Scalar:
         return cast(a[at[0], at[1], step[0]], dtype) * cast(b[at[0], at[2], step[0]], dtype)
@@ -42,11 +37,11 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
     """[..., k] times [n, k]."""
     rows = product(x.shape[:-1])
-    # One row is bound by reading the weights, so integer arithmetic would gain nothing.
-    result = None if rows == 1 else integer_linear(reshape(x, (rows, x.shape[-1])), weight)
-    if result is None:
-        a, b = aligned_rows(x), aligned_rows(weight)
-        result = multiply(reshape(a, (1, rows, a.shape[-1])), reshape(b, (1, *b.shape)))
+    a, b = aligned_rows(x), aligned_rows(weight)
+    result = multiply(reshape(a, (1, rows, a.shape[-1])), reshape(b, (1, *b.shape)))
+    if on_codes := integer_linear(reshape(x, (rows, x.shape[-1])), weight):
+        # One row is bound by reading the weights, so integer arithmetic would gain nothing.
+        result = either(Threshold(rows, 1), reshape(result, on_codes.shape), on_codes)
     return reshape(result, (*x.shape[:-1], weight.shape[0]))
 
 

@@ -5,17 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkdelegate.compiler import ops
-from vkdelegate.compiler.ir.primitives import (
-    Check,
-    Kept,
-    Output,
-    Scatter,
-    Source,
-    Tensor,
-    Update,
-    pointwise,
-    topological_order,
-)
+from vkdelegate.compiler.ir.expressions import Purpose, Tensor
+from vkdelegate.compiler.ir.primitives import Pointwise, Scatter, Source, for_purpose, pointwise, topological_order
 from vkdelegate.compiler.ops.common import convert, expand, full
 from vkdelegate.compiler.ops.custom import lower_custom
 from vkdelegate.compiler.ops.in_place import IN_PLACE
@@ -28,12 +19,17 @@ from vkdelegate.serialization.graph import CUSTOM_VARIANTS, Argument, Graph, Nod
 @dataclass(frozen=True)
 class Lowered:
     inputs: tuple[Tensor, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[Tensor, ...]
     updates: tuple[Tensor, ...]
-    checks: tuple[Check, ...]
+    checks: tuple[Tensor, ...]
     states: tuple[Source, ...]
     tensors: dict[Value, Tensor]
     origins: dict[Tensor, Node]
+
+    @property
+    def order(self) -> list[Tensor]:
+        """Every tensor that a run touches, each after those that it reads."""
+        return topological_order((*self.inputs, *self.states, *self.results))
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -42,7 +38,7 @@ class Lowered:
 
 
 def source(value: Value) -> Source:
-    return Source(value.shape, value.dtype, (), "weight" if value.data else "input", value)
+    return Source(value.shape, value.dtype, "weight" if value.data else "input", value)
 
 
 def lower_node(
@@ -82,16 +78,13 @@ def _conform(tensor: Tensor, declared: Value) -> Tensor:
 def lower(graph: Graph) -> Lowered:
     """Every state is first tried in place. One whose old contents turn out to be needed is then copied instead."""
     graph = with_rms_norms(graph)
-    states = {state: Source(state.shape, state.dtype, (), "state", state) for state, _ in graph.updates}
+    states = {state: Source(state.shape, state.dtype, "state", state) for state, _ in graph.updates}
     writable = set(states.values())
     while True:
         lowered = _lower(graph, states, writable)
         used = topological_order(lowered.results)
-        conflicts = {
-            states[tensor.state]
-            for tensor in used
-            if isinstance(tensor, Scatter) and (tensor not in lowered.updates or states[tensor.state] in used)
-        }
+        scattered = {tensor: states[tensor.state] for tensor in used if isinstance(tensor, Scatter) and tensor.state}
+        conflicts = {old for new, old in scattered.items() if new not in lowered.updates or old in used}
         if not conflicts:
             return lowered
         writable -= conflicts
@@ -111,18 +104,18 @@ def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tenso
         made = topological_order(results, skip=lambda tensor: tensor in origins or isinstance(tensor, Source))
         origins.update(dict.fromkeys(made, node))
 
-    def output(number: int, value: Value) -> Output:
+    def output(number: int, value: Value) -> Tensor:
         tensor = tensors[value] if value.equals is None else full((), value.equals, value.dtype)
-        return Output(value.shape, value.dtype, (tensor.field,), number)
+        return Pointwise(value.shape, value.dtype, tensor.field, output_number=number, purpose=Purpose.OUTPUT)
 
     def update(state: Value, new: Tensor) -> Tensor:
         if isinstance(new, Scatter) and new.state is state:
             return new
-        kept = Kept(state.shape, state.dtype, (convert(expand(new, state.shape), state.dtype).field,))
-        return Update(state.shape, state.dtype, (kept.field,), state)
+        kept = for_purpose(Purpose.KEPT, convert(expand(new, state.shape), state.dtype).field)
+        return Pointwise(state.shape, state.dtype, kept.field, purpose=Purpose.UPDATE, state=state)
 
     updates = tuple(update(state, tensors[value]) for state, value in graph.updates if value is not state)
     outputs = tuple(output(number, value) for number, value in enumerate(graph.outputs))
     inputs = tuple(tensors[value] for value in graph.inputs)
-    checks = tuple(tensor for tensor in origins if isinstance(tensor, Check))
+    checks = tuple(tensor for tensor in origins if tensor.purpose is Purpose.CHECK)
     return Lowered(inputs, outputs, updates, checks, tuple(states.values()), tensors, origins)

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vkdelegate.compiler.ir.primitives import Norm, Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import op
-from vkdelegate.compiler.kernels.norm import MAX_ROW
+from vkdelegate.compiler.ir.expressions import Tensor, op
+from vkdelegate.compiler.ir.limits import MAX_NORM_ROW
+from vkdelegate.compiler.ir.primitives import Norm, pointwise
 from vkdelegate.compiler.ops.common import (
     as_rows,
     compute_dtype,
@@ -42,8 +42,8 @@ def normalize(kind: Kind, x: Tensor, trailing_axes: int, epsilon: float = 0.0) -
     """One kernel where a row fits in registers, and otherwise the same from reductions."""
     x = _widen(x)
     values = as_rows(x, trailing_axes)
-    if x.dtype == "float32" and upper(values.shape[1]) <= MAX_ROW:
-        return reshape(Norm(values.shape, x.dtype, (values,), kind, epsilon), x.shape)
+    if x.dtype == "float32" and upper(values.shape[1]) <= MAX_NORM_ROW:
+        return reshape(Norm(values.shape, x.dtype, values, kind, epsilon), x.shape)
 
     axes = range(x.rank - trailing_axes, x.rank)
     if kind == "layer_norm":

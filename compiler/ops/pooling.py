@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from vkdelegate.compiler.ir.primitives import Tensor, flatten, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, identity, op, select, where, within
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import identity, select, where
+from vkdelegate.compiler.ir.positions import flatten, within
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, compute_dtype, padded, per_axis, reduce_field
 from vkdelegate.compiler.ops.reductions import matches_extreme
 from vkdelegate.compiler.ops.registry import lowers

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vkdelegate.compiler.ir.primitives import Dequantized, Field, Kept, Pointwise, Tensor, field, pointwise
-from vkdelegate.compiler.ir.scalar import Const, Op, Operand, Scalar, cast, op, where
+from vkdelegate.compiler.ir.expressions import Const, Field, Op, Operand, Purpose, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import where
+from vkdelegate.compiler.ir.primitives import Pointwise, Quantization, field, for_purpose, pointwise
 from vkdelegate.compiler.ops.common import At, Input, compute_dtype, promote, reduce, reshape
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, NUMPY_DTYPES
@@ -33,7 +34,7 @@ def _code_range(dtype: str, low: Input | None, high: Input | None) -> tuple[Inpu
 
 def _as_computed(x: Tensor) -> Tensor:
     """PT2E widens the parameters that it chooses to 64 bits. Undoing that spares the device double precision."""
-    body = x.fields[0].body if type(x) is Pointwise else None
+    body = x.values.body if isinstance(x, Pointwise) and x.is_plain else None
     if x.dtype == "float64" and isinstance(body, Op) and body.name == "cast" and body.arguments[0].dtype == "float32":
         return pointwise(x.shape, Field(x.shape, body.arguments[0]).at)
     return x
@@ -99,7 +100,7 @@ def dequantize(codes: Tensor, block: Sequence[Dim], scale: Input, zero: Input | 
         centred = code if isinstance(offset, Const) and not offset.value else code - offset
         return cast(centred * cast(scales.at(at), working), dtype)
 
-    return Dequantized(codes.shape, dtype, (field(codes.shape, element),), codes.field, scales, zeros)
+    return Pointwise(codes.shape, dtype, field(codes.shape, element), Quantization(codes.field, scales, zeros))
 
 
 def _channel_block(x: Tensor, axis: int) -> Shape:
@@ -172,7 +173,7 @@ def _from_extremes(
 
     # A scale may be far below half's range, so it is kept in single at any precision.
     scales = field(low.shape, lambda at: chosen(at)[0])
-    results = Kept(low.shape, scales.body.dtype, (scales,)), pointwise(low.shape, lambda at: chosen(at)[1])
+    results = for_purpose(Purpose.KEPT, scales), pointwise(low.shape, lambda at: chosen(at)[1])
     return [reshape(result, shape) for result in results]
 
 

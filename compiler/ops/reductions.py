@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from vkdelegate.compiler.ir.primitives import Scan, Tensor, flatten, pointwise
-from vkdelegate.compiler.ir.scalar import Number, Scalar, cast, identity, op, select, where
+from vkdelegate.compiler.ir.expressions import Number, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import identity, select, where
+from vkdelegate.compiler.ir.positions import flatten
+from vkdelegate.compiler.ir.primitives import Scan, pointwise
 from vkdelegate.compiler.ops.common import (
     At,
     as_rows,
@@ -112,7 +114,7 @@ def scan_rows(operation: str, x: Tensor) -> Tensor:
     values = as_rows(x, 1)
     rows, length = values.shape
     if upper(length) <= _SCAN_CHUNK:
-        return reshape(Scan(values.shape, x.dtype, (values,), operation), x.shape)
+        return reshape(Scan(values.shape, x.dtype, values, operation), x.shape)
 
     neutral, chunks, flat = identity(operation, x.dtype), ceil_div(length, _SCAN_CHUNK), reshape(x, values.shape)
     pieces = pointwise(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from vkdelegate.compiler.ir.primitives import Tensor
+from vkdelegate.compiler.ir.expressions import Tensor
 
 # Called with the first result's dtype and shape, then with every argument in the order of the operator's
 # schema. The results are converted to the dtypes that the graph declares.

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add, mul
 
-from vkdelegate.compiler.ir.primitives import Tensor, flatten, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, op, select, where, within
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import select, where
+from vkdelegate.compiler.ir.positions import flatten, within
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, compute_dtype, per_axis, reduce_field
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.taps import Taps, clamped, cubic_taps, linear_taps

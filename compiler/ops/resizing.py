@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add, mul
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, op, where
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import where
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, compute_dtype, convert, reduce_field, replaced
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.taps import clamped, cubic_far, cubic_near, cubic_taps, linear_taps

@@ -4,8 +4,10 @@ dtype and gives the same bits in each run."""
 from collections.abc import Sequence
 from typing import Any
 
-from vkdelegate.compiler.ir.primitives import Tensor, flatten, pointwise, unflatten
-from vkdelegate.compiler.ir.scalar import Scalar, cast, identity, lookup, op, select, where
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import identity, lookup, select, where
+from vkdelegate.compiler.ir.positions import flatten, unflatten
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import (
     At,
     Input,

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op, select, where
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import lookup, select, where
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, move_axis, reduce_field, reshape
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.graph import Value

@@ -1,6 +1,7 @@
 """The weights that interpolate between the elements of an axis."""
 
-from vkdelegate.compiler.ir.scalar import Scalar, cast, lookup, op
+from vkdelegate.compiler.ir.expressions import Scalar, cast, op
+from vkdelegate.compiler.ir.operations import lookup
 from vkdelegate.serialization.symbolic import Dim
 
 Taps = list[tuple[Scalar, Scalar]]  # whole-numbered positions along one axis, and their weights

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from vkdelegate.compiler.ir.primitives import Tensor, pointwise, unflatten
-from vkdelegate.compiler.ir.scalar import Scalar, cast, select, within
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast
+from vkdelegate.compiler.ir.operations import select
+from vkdelegate.compiler.ir.positions import unflatten, within
+from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops import common
 from vkdelegate.compiler.ops.common import At, Input, padded, read, replaced
 from vkdelegate.compiler.ops.registry import lowers

@@ -1,7 +1,7 @@
 """Recognizes quantized weights, which stay packed in memory and are decoded by whatever reads them."""
 
-from vkdelegate.compiler.ir.primitives import Field, Rows, Tensor
-from vkdelegate.compiler.ir.scalar import Load, Scalar, Select, cast, loads, rewrite, walk
+from vkdelegate.compiler.ir.expressions import Field, Load, Purpose, Scalar, Select, Tensor, cast, loads, rewrite, walk
+from vkdelegate.compiler.ir.primitives import for_purpose
 from vkdelegate.serialization.dtypes import FLOATS
 from vkdelegate.serialization.symbolic import product, upper
 
@@ -21,7 +21,7 @@ def codes_of(values: Field) -> Load | None:
 def with_codes_in_rows(values: Field, codes: Load) -> tuple[Tensor, Field]:
     """The codes in the layout of `values`, and `values` as decoded from those."""
     padded: Scalar = Select(codes.dtype, codes.mask, codes, cast(0, codes.dtype)) if codes.mask else codes
-    rows = Rows(values.shape, codes.dtype, (Field(values.shape, padded),))
+    rows = for_purpose(Purpose.ROWS, Field(values.shape, padded))
     return rows, Field(
         values.shape, rewrite(values.body, on_load=lambda load: rows.field.body if load is codes else load)
     )

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vkdelegate.compiler.ir.layout import Storages, bindings_for
-from vkdelegate.compiler.ir.primitives import (
+from vkdelegate.compiler.ir.expressions import (
     Field,
-    Scatter,
-    Source,
-    Tensor,
-    VectorAttention,
-    axes,
-    tensors_read,
-    unflatten,
+    Load,
+    as_dim,
+    cast,
+    indices_of,
+    loads,
+    rewrite,
 )
-from vkdelegate.compiler.ir.scalar import Load, as_dim, cast, indices_of, loads, rewrite
+from vkdelegate.compiler.ir.layout import Storages, bindings_for
+from vkdelegate.compiler.ir.positions import axes, unflatten
+from vkdelegate.compiler.ir.primitives import Attention, Scatter, Source
 from vkdelegate.compiler.passes.inlining import RESERVED_BINDINGS, Stage
 from vkdelegate.serialization.symbolic import Dim
 from vkdelegate.serialization.target import Target
@@ -34,13 +34,12 @@ class _Parts(NamedTuple):
 def with_forwarded_rows(
     stages: Sequence[Stage], states: Sequence[Source], storages: Storages, target: Target
 ) -> list[Stage]:
-    """Such an attention gains three fields: the newest key, the newest value and their row."""
-    readers = Counter(tensor for stage in stages for tensor in tensors_read(stage.fields))
+    readers = Counter(tensor for stage in stages for tensor in stage.primitive.inputs)
     sources = {state.value: state for state in states}
-    writes: dict[Tensor, tuple[Stage, Source]] = {
-        stage.tensor: (stage, sources[stage.tensor.state])
+    writes = {
+        stage.tensor: (stage.primitive, sources[stage.primitive.state])
         for stage in stages
-        if isinstance(stage.tensor, Scatter) and readers[stage.tensor] == 1
+        if isinstance(stage.primitive, Scatter) and stage.primitive.state and readers[stage.tensor] == 1
     }
 
     def parts(rows: Field) -> _Parts | None:
@@ -48,24 +47,34 @@ def with_forwarded_rows(
         return _split(rows, read[0], *writes[read[0].tensor]) if len(read) == 1 and read[0].tensor in writes else None
 
     def forwarded(stage: Stage) -> Stage:
-        query, keys, values, *others = stage.fields
-        key, value = parts(keys), parts(values)
+        attention = stage.primitive
+        if not isinstance(attention, Attention) or attention.queries.shape[2] != 1:
+            return stage
+        key, value = parts(attention.keys), parts(attention.values)
         if not key or not value or key.row != value.row:
             return stage
-        fields = (query, key.older, value.older, *others, key.newest, value.newest, Field((1,), cast(key.row, "int32")))
-        bindings = bindings_for((stage.tensor, *tensors_read(fields)), storages, target)
-        return replace(stage, fields=fields) if bindings + RESERVED_BINDINGS <= target.max_bindings else stage
+        row = Field((1,), cast(key.row, "int32"))
+        attention = replace(
+            attention,
+            keys=key.older,
+            values=value.older,
+            newest_key=key.newest,
+            newest_value=value.newest,
+            newest_row=row,
+        )
+        bindings = bindings_for((stage.tensor, *attention.inputs), storages, target)
+        return replace(stage, primitive=attention) if bindings + RESERVED_BINDINGS <= target.max_bindings else stage
 
-    return [forwarded(stage) if isinstance(stage.tensor, VectorAttention) else stage for stage in stages]
+    return list(map(forwarded, stages))
 
 
-def _split(rows: Field, load: Load, write: Stage, state: Source) -> _Parts | None:
+def _split(rows: Field, load: Load, write: Scatter, state: Source) -> _Parts | None:
     """None unless `write` replaces exactly one of `rows`, which are [batch, head, row, column], in every head."""
     along = axes(rows.shape)[2]
     varying = [axis for axis, at in enumerate(load.index) if indices_of(at) & indices_of(along)]
     if load.mask or len(varying) != 1 or load.index[varying[0]] != along:
         return None
-    (axis,), (new, addresses) = varying, write.fields
+    (axis,), (new, addresses) = varying, (write.values, write.addresses)
     place = unflatten(as_dim(addresses.body), state.shape)
     is_whole_row = new.shape == (*state.shape[:axis], 1, *state.shape[axis + 1 :])
     if not is_whole_row or indices_of(place[axis]) or (*place[:axis], 0, *place[axis + 1 :]) != axes(new.shape):

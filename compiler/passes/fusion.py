@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vkdelegate.compiler.ir.layout import Storages, bindings_for, turned_axes
-from vkdelegate.compiler.ir.primitives import (
-    Check,
+from vkdelegate.compiler.ir.expressions import (
+    Clamped,
     Field,
-    Matvec,
-    Output,
-    Pointwise,
-    Scatter,
-    Tap,
+    Load,
+    Purpose,
+    Result,
+    Scalar,
     Tensor,
-    Update,
-    axes,
-    bind_axes,
-    flatten,
+    as_dim,
+    loads,
+    rewrite,
     tensors_read,
-    unflatten,
+    walk,
 )
-from vkdelegate.compiler.ir.scalar import Clamped, Load, Result, Scalar, as_dim, loads, rewrite, walk
+from vkdelegate.compiler.ir.layout import Storages, bindings_for, turned_axes
+from vkdelegate.compiler.ir.positions import axes, bind_axes, flatten, unflatten
+from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, Scatter
+from vkdelegate.compiler.passes.few_rows import has_few_rows
 from vkdelegate.compiler.passes.inlining import RESERVED_BINDINGS, Stage
 from vkdelegate.compiler.passes.inversion import invert
 from vkdelegate.serialization.symbolic import Dim
@@ -40,8 +40,8 @@ class Write:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    stages: tuple[Stage, ...]  # one, or two matrix-vector products that share their vector
+class FusedKernel:
+    stages: tuple[Stage, ...]  # one, or two matmuls of the same few rows
     writes: tuple[Write, ...]
     members: tuple[Stage, ...]  # those and every stage of the epilogue
     turned_axes: tuple[int, int] | None = None  # of a pointwise that is read along one and written along the other
@@ -51,35 +51,39 @@ class Kernel:
         return self.stages[0]
 
     @property
-    def operands(self) -> tuple[Field, ...]:
-        """What the template reads by itself, outside the epilogue."""
-        is_all_epilogue = isinstance(self.root.tensor, Pointwise | Scatter) and not self.turned_axes
-        return () if is_all_epilogue else tuple(item for stage in self.stages for item in stage.fields)
+    def primitive(self) -> Tensor:
+        return self.root.primitive
 
     @property
+    def operands(self) -> tuple[Field, ...]:
+        """What the template reads by itself, outside the epilogue."""
+        is_all_epilogue = isinstance(self.primitive, Pointwise | Scatter) and not self.turned_axes
+        return () if is_all_epilogue else tuple(x for stage in self.stages for x in stage.primitive.operands.values())
+
+    @cached_property
     def epilogue_nodes(self) -> int:
         return sum(1 for _ in walk(*(write.value for write in self.writes)))
 
-    @property
+    @cached_property
     def faults(self) -> list[str]:
         """The messages with which it may fail a run."""
-        bodies = (*(item.body for stage in self.stages for item in stage.fields), *(w.value for w in self.writes))
+        bodies = (*(body for stage in self.stages for body in stage.primitive.bodies), *(w.value for w in self.writes))
         return [node.fault for node in walk(*bodies) if isinstance(node, Clamped) and node.fault]
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
-        addresses = self.root.fields[1:] if isinstance(self.root.tensor, Scatter) else ()
+        addresses = [self.primitive.addresses] if isinstance(self.primitive, Scatter) else []
         epilogue = (load.tensor for load in loads(*(write.value for write in self.writes)))
         return tuple(dict.fromkeys((*tensors_read((*self.operands, *addresses)), *epilogue)))
 
 
-def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[Kernel]:
+def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[FusedKernel]:
     """Kernels in an order that can run, without the writes that nothing reads."""
-    kernels: dict[int, Kernel] = {}
+    kernels: dict[int, FusedKernel] = {}
     producer: dict[Tensor, int] = {}
     for number, stage in enumerate(_by_depth(stages)):
         # Everything else that the stage reads is ready before its latest producer, so no cycle can form.
-        inputs = sorted({producer[t] for t in tensors_read(stage.fields) if t in producer})
+        inputs = sorted({producer[t] for t in stage.primitive.inputs if t in producer})
         pair = len(inputs) > 1 and _paired(kernels, *inputs[-2:])
         if pair and (fused := _join(pair, stage, storages, target)):
             del kernels[inputs[-2]]
@@ -91,9 +95,7 @@ def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[Ke
     needed: set[Tensor] = set()
     live = []
     for kernel in reversed(kernels.values()):
-        writes = tuple(
-            w for w in kernel.writes if w.tensor in needed or isinstance(w.tensor, Output | Check | Update | Scatter)
-        )
+        writes = tuple(w for w in kernel.writes if w.tensor in needed or w.tensor.purpose.is_result)
         if writes:
             live.append(replace(kernel, writes=writes))
             needed.update(live[-1].reads)
@@ -104,42 +106,47 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
     """Constants first, then by the number of primitives upstream, so that a join lands on the longer branch."""
     depth: dict[Tensor, int] = {}
     for stage in stages:
-        upstream = max((depth.get(tensor, 0) for tensor in tensors_read(stage.fields)), default=0)
+        upstream = max((depth.get(tensor, 0) for tensor in stage.primitive.inputs), default=0)
         depth[stage.tensor] = 0 if stage.is_constant else upstream + (not isinstance(stage.tensor, Pointwise))
     return sorted(stages, key=lambda stage: (not stage.is_constant, depth[stage.tensor]))
 
 
-def _start(stage: Stage, storages: Storages) -> Kernel:
-    tensor, index, turned = stage.tensor, axes(stage.tensor.shape), None
-    if isinstance(tensor, Scatter):
-        index = unflatten(as_dim(stage.fields[1].body), tensor.shape)
-    elif isinstance(tensor, Pointwise) and not stage.is_constant:
-        turned = turned_axes(stage.fields[0], storages[tensor], storages)
-    value = stage.fields[0].body if isinstance(tensor, Pointwise | Scatter) and not turned else Result(tensor.dtype, 0)
-    return Kernel((stage,), (Write(tensor, index, value),), (stage,), turned)
+def _start(stage: Stage, storages: Storages) -> FusedKernel:
+    primitive, index, turned = stage.primitive, axes(stage.tensor.shape), None
+    value: Scalar = Result(primitive.dtype, 0)
+    if isinstance(primitive, Scatter):
+        index, value = unflatten(as_dim(primitive.addresses.body), primitive.shape), primitive.values.body
+    elif isinstance(primitive, Pointwise):
+        turned = None if stage.is_constant else turned_axes(primitive.values, storages[stage.tensor], storages)
+        value = value if turned else primitive.values.body
+    return FusedKernel((stage,), (Write(stage.tensor, index, value),), (stage,), turned)
 
 
-def _paired(kernels: dict[int, Kernel], earlier: int, later: int) -> Kernel | None:
-    """One kernel for two products of the same vector, if nothing up to the later needs the earlier's results."""
+def _paired(kernels: dict[int, FusedKernel], earlier: int, later: int) -> FusedKernel | None:
+    """One kernel for two products of the same rows, if nothing up to the later needs the earlier's results."""
     first, second = kernels[earlier], kernels[later]
-    a, b = first.root, second.root
-    if not (isinstance(a.tensor, Matvec) and isinstance(b.tensor, Matvec)) or len(first.stages + second.stages) > 2:
+    a, b = first.primitive, second.primitive
+    if (
+        not (isinstance(a, Matmul) and isinstance(b, Matmul) and has_few_rows(a))
+        or len(first.stages + second.stages) > 2
+    ):
         return None
-    is_alike = (a.tensor.shape, a.tensor.epsilon, a.is_constant) == (b.tensor.shape, b.tensor.epsilon, b.is_constant)
+    is_alike = replace(a, b=b.b) is b and first.root.is_constant == second.root.is_constant
     between = (kernel for number, kernel in kernels.items() if earlier < number <= later)
     results = {write.tensor for write in first.writes}
-    if not is_alike or a.fields[::2] != b.fields[::2] or any(results.intersection(k.reads) for k in between):
+    if not is_alike or any(results.intersection(k.reads) for k in between):
         return None
     moved = (replace(write, value=rewrite(write.value, result_part=1)) for write in second.writes)
-    return Kernel((a, b), (*first.writes, *moved), first.members + second.members)
+    return FusedKernel((first.root, second.root), (*first.writes, *moved), first.members + second.members)
 
 
-def _join(kernel: Kernel, stage: Stage, storages: Storages, target: Target) -> Kernel | None:
-    tensor = stage.tensor
-    if not isinstance(tensor, Pointwise) or isinstance(tensor, Update | Tap) or isinstance(kernel.root.tensor, Scatter):
+def _join(kernel: FusedKernel, stage: Stage, storages: Storages, target: Target) -> FusedKernel | None:
+    tensor, primitive = stage.tensor, stage.primitive
+    stands_alone = tensor.purpose in (Purpose.UPDATE, Purpose.TAP) or isinstance(kernel.primitive, Scatter)
+    if not isinstance(primitive, Pointwise) or stands_alone:
         return None
     written = {write.tensor: write for write in kernel.writes}
-    inner = [load for load in loads(stage.fields[0].body) if load.tensor in written]
+    inner = [load for load in loads(primitive.values.body) if load.tensor in written]
     if stage.is_constant != kernel.root.is_constant or any(
         load.mask or load.children or load.tensor.numel != tensor.numel for load in inner
     ):
@@ -161,7 +168,7 @@ def _join(kernel: Kernel, stage: Stage, storages: Storages, target: Target) -> K
     def forward(load: Load) -> Scalar:
         return written[load.tensor].value if load.tensor in written else load
 
-    value = rewrite(stage.fields[0].body, positions, on_load=forward)
+    value = rewrite(primitive.values.body, positions, on_load=forward)
     fused = replace(kernel, writes=(*kernel.writes, Write(tensor, index, value)), members=(*kernel.members, stage))
     bindings = bindings_for((*fused.reads, *(write.tensor for write in fused.writes)), storages, target)
     fits = bindings + RESERVED_BINDINGS <= target.max_bindings and fused.epilogue_nodes <= _MAX_EPILOGUE_NODES

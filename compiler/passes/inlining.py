@@ -4,23 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vkdelegate.compiler.ir.layout import Storage, bindings_for, filled_load, is_vector_view, natural_order
-from vkdelegate.compiler.ir.primitives import (
-    ROW_ALIGNMENT,
-    Dequantized,
+from vkdelegate.compiler.ir.expressions import (
+    Const,
     Field,
-    Kept,
-    Nibbles,
-    Pointwise,
-    Reduce,
-    Rows,
-    Scatter,
-    Source,
+    Load,
+    Op,
+    Purpose,
+    Scalar,
+    Select,
     Tensor,
-    row_alignment,
+    loads,
+    rewrite,
     tensors_read,
+    walk,
 )
-from vkdelegate.compiler.ir.scalar import Const, Load, Op, Scalar, Select, loads, rewrite, walk
+from vkdelegate.compiler.ir.layout import Storage, bindings_for, filled_load, is_vector_view, natural_order
+from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
+from vkdelegate.compiler.ir.primitives import Pointwise, Reduce, Scatter, Source, for_purpose, row_alignment
 from vkdelegate.compiler.passes.decoding import codes_of, with_codes_in_rows
 from vkdelegate.compiler.passes.precision import HalfPolicy
 from vkdelegate.serialization.symbolic import Dim, Shape, atoms, has_32_bit_terms, product, upper
@@ -34,17 +34,17 @@ RESERVED_BINDINGS = 2  # for the sizes and the fault flag
 
 @dataclass(frozen=True)
 class Stage:
-    """A tensor that is computed and stored, with fields that read only other stored tensors."""
+    """A tensor that is computed and stored."""
 
-    tensor: Tensor
-    fields: tuple[Field, ...]
+    tensor: Tensor  # what its readers load
+    primitive: Tensor  # the same values, from operands that read only stored tensors
     is_constant: bool
     allows_half: bool
 
     @property
     def walked(self) -> Shape:
         """The shape whose positions its kernel computes."""
-        return self.fields[0].shape if isinstance(self.tensor, Scatter) else self.tensor.shape
+        return self.primitive.values.shape if isinstance(self.primitive, Scatter) else self.tensor.shape
 
 
 def _is_view(body: Scalar) -> bool:
@@ -80,10 +80,13 @@ class Inliner:
     def _is_constant(self, tensor: Tensor) -> bool:
         if isinstance(tensor, Source):
             return tensor.kind == "weight"
-        nodes = walk(*(item.body for item in tensor.fields))
-        dims = (*(size for item in tensor.fields for size in item.shape), *(dim for n in nodes for dim in n.dims))
+        nodes = walk(*tensor.bodies)
+        dims = (
+            *(size for item in tensor.operands.values() for size in item.shape),
+            *(dim for n in nodes for dim in n.dims),
+        )
         is_static = not any(atom.is_size for dim in dims for atom in atoms(dim))
-        return is_static and not isinstance(tensor, Kept | Scatter) and self._constants.issuperset(tensor.inputs)
+        return is_static and not tensor.purpose.is_kept and self._constants.issuperset(tensor.inputs)
 
     def _find_repeated(self, order: Sequence[Tensor]) -> set[Tensor]:
         """Tensors whose elements would be computed more than once if they were inlined."""
@@ -92,8 +95,9 @@ class Inliner:
         for reader in reversed(order):
             if reads[reader] > 1:
                 repeated.add(reader)
-            passes_on = type(reader) is Pointwise and reader in repeated and _is_view(reader.fields[0].body)
-            for item in reader.fields:
+            is_view = isinstance(reader, Pointwise) and reader.is_plain and _is_view(reader.values.body)
+            passes_on = is_view and reader in repeated
+            for item in reader.operands.values():
                 for load in loads(item.body):
                     reads[load.tensor] += 1
                     is_broadcast = upper(product(item.shape)) > upper(load.tensor.numel)
@@ -103,75 +107,77 @@ class Inliner:
         return repeated
 
     def visit(self, tensor: Tensor) -> None:
-        fields = self._close(tensor)
+        closed = self._close(tensor)
         self._policy.note(tensor, self._inlined)
-        if decoded := self._as_decoding(tensor, fields):
+        if not isinstance(closed, Pointwise):
+            self._store(tensor, closed)
+        elif tensor in self._constants and (decoded := self._as_decoding(closed)):
             self._inlined[tensor] = decoded
-        elif isinstance(tensor, Pointwise) and self._should_inline(tensor, fields[0]):
-            self._inlined[tensor] = fields[0]
+        elif self._should_inline(tensor, closed):
+            self._inlined[tensor] = closed.values
         else:
-            self._store(tensor, fields)
+            self._store(tensor, closed)
 
-    def _as_decoding(self, tensor: Tensor, fields: Sequence[Field]) -> Field | None:
-        codes = codes_of(fields[0]) if isinstance(tensor, Pointwise) and tensor in self._constants else None
-        if codes is None:
+    def _as_decoding(self, constant: Pointwise) -> Field | None:
+        if (codes := codes_of(constant.values)) is None:
             return None
-        as_stored = Field(tensor.shape, codes)
-        if not isinstance(tensor, Rows) or (not codes.mask and is_vector_view(as_stored, ROW_ALIGNMENT, self.storages)):
-            return fields[0]
-        rows, decoded = with_codes_in_rows(fields[0], codes)
+        is_in_rows = not codes.mask and is_vector_view(Field(constant.shape, codes), ROW_ALIGNMENT, self.storages)
+        if constant.purpose is not Purpose.ROWS or is_in_rows:
+            return constant.values
+        rows, decoded = with_codes_in_rows(constant.values, codes)
         if rows not in self.storages:
             self._constants.add(rows)
-            self._store(rows, rows.fields)
+            self._store(rows, rows)
         return decoded
 
-    def _close(self, tensor: Tensor) -> tuple[Field, ...]:
-        """The tensor's fields with inlined inputs written out, storing inputs until the bindings suffice."""
+    def _close(self, tensor: Tensor) -> Tensor:
+        """The tensor with its inlined inputs written out, storing inputs until the bindings suffice."""
 
         def expand(load: Load) -> Scalar:
             source = self._inlined.get(load.tensor)
             return source.at(load.index, load.mask) if source else load
 
-        def bindings(written: Tensor, read: Sequence[Field]) -> int:
-            return bindings_for((written, *tensors_read(read)), self.storages, self._target)
+        def bindings(*tensors: Tensor) -> int:
+            return bindings_for(tensors, self.storages, self._target)
 
         while True:
-            fields = tuple(Field(item.shape, rewrite(item.body, on_load=expand)) for item in tensor.fields)
-            widths = {t: bindings(t, (self._inlined[t],)) for t in tensor.inputs if t in self._inlined}
-            widths = {t: width for t, width in widths.items() if width > 2 * bindings(t, ())}
-            if not widths or bindings(tensor, fields) + RESERVED_BINDINGS <= self._target.max_bindings:
-                return fields
+            closed = tensor.with_operands(lambda item: Field(item.shape, rewrite(item.body, on_load=expand)))
+            widths = {t: bindings(t, *tensors_read([self._inlined[t]])) for t in tensor.inputs if t in self._inlined}
+            widths = {t: width for t, width in widths.items() if width > 2 * bindings(t)}
+            if not widths or bindings(tensor, *closed.inputs) + RESERVED_BINDINGS <= self._target.max_bindings:
+                return closed
             widest = max(widths, key=widths.__getitem__)
-            self._store(widest, (self._inlined.pop(widest),))
+            self._store(widest, for_purpose(widest.purpose, self._inlined.pop(widest)))
 
-    def _should_inline(self, tensor: Pointwise, values: Field) -> bool:
-        if isinstance(tensor, Kept | Nibbles):
-            return False
-        if isinstance(tensor, Rows):
-            return is_vector_view(values, row_alignment(tensor), self.storages)
-        nodes = list(walk(values.body))
+    def _should_inline(self, tensor: Tensor, closed: Pointwise) -> bool:
+        if tensor.purpose is not Purpose.VALUE:
+            may_be_a_view = tensor.purpose in (Purpose.ROWS, Purpose.STORED)
+            return may_be_a_view and is_vector_view(closed.values, row_alignment(tensor), self.storages)
+        nodes = list(walk(closed.values.body))
         if not all(_is_modest(dim) for node in nodes for dim in node.dims):
             return False
-        if _is_view(values.body):
+        if _is_view(closed.values.body):
             return True
         # Codes are smaller than what they stand for, and quick to decode again.
-        if isinstance(tensor, Dequantized) and all(load.tensor in self.storages for load in loads(tensor.codes.body)):
+        quantization = tensor.quantization if isinstance(tensor, Pointwise) else None
+        if quantization and all(source in self.storages for source in tensors_read([quantization.codes])):
             return len(nodes) <= _MAX_REPEATED_NODES
         if tensor in self._repeated:
             return len(nodes) <= _MAX_REPEATED_NODES and not any(isinstance(node, Load) for node in nodes)
         return len(nodes) <= _MAX_INLINED_NODES
 
-    def _store(self, tensor: Tensor, fields: tuple[Field, ...]) -> None:
+    def _store(self, tensor: Tensor, closed: Tensor) -> None:
         order = tuple(range(tensor.rank))
-        if type(tensor) in (Pointwise, Dequantized, Reduce):
-            order = tuple(axis for axis in natural_order(fields[0], self.storages) if axis < tensor.rank)
-        dtype, copied = (
-            self._policy.stored_dtype(tensor, fields),
-            isinstance(tensor, Rows) and filled_load(fields[0].body),
-        )
-        if isinstance(tensor, Nibbles) or (copied and self.storages[copied[0].tensor].dtype == "int4"):
-            dtype = "int4"
-        self.storages[tensor] = Storage(tensor.shape, dtype, order)
+        if isinstance(closed, Pointwise | Reduce) and tensor.purpose is Purpose.VALUE:
+            order = tuple(axis for axis in natural_order(closed.values, self.storages) if axis < tensor.rank)
+        dtype = self._policy.stored_dtype(tensor, closed)
+        self.storages[tensor] = Storage(tensor.shape, "int4" if self._holds_nibbles(closed) else dtype, order)
         if not isinstance(tensor, Source) and tensor.numel != 0:
-            allows_half = self._policy.allows_half_operands(tensor, fields)
-            self.stages.append(Stage(tensor, fields, tensor in self._constants, allows_half))
+            allows_half = self._policy.allows_half_operands(tensor, closed)
+            self.stages.append(Stage(tensor, closed, tensor in self._constants, allows_half))
+
+    def _holds_nibbles(self, closed: Tensor) -> bool:
+        if not isinstance(closed, Pointwise) or closed.purpose is not Purpose.ROWS:
+            return closed.purpose is Purpose.NIBBLES
+        copied = filled_load(closed.values.body)
+        return copied is not None and self.storages[copied[0].tensor].dtype == "int4"

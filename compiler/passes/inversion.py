@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from vkdelegate.compiler.ir.primitives import bind_axes
-from vkdelegate.compiler.ir.scalar import Index
+from vkdelegate.compiler.ir.positions import Index, bind_axes
 from vkdelegate.serialization.symbolic import (
     Atom,
     Dim,

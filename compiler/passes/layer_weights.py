@@ -2,20 +2,10 @@
 
 from collections.abc import Iterator
 
-from vkdelegate.compiler.ir.primitives import (
-    Attention,
-    Depthwise,
-    Matmul,
-    Matvec,
-    Pointwise,
-    Source,
-    Tensor,
-    tensors_read,
-    topological_order,
-)
-from vkdelegate.compiler.ir.scalar import loads
+from vkdelegate.compiler.ir.expressions import Tensor, loads, tensors_read
+from vkdelegate.compiler.ir.primitives import Pointwise, Source, topological_order
 from vkdelegate.compiler.ops.lowering import lower
-from vkdelegate.compiler.passes.uses import Uses
+from vkdelegate.compiler.passes.uses import Uses, multiplied
 from vkdelegate.serialization.graph import Graph, Value
 
 
@@ -28,12 +18,12 @@ def layer_weights(graph: Graph) -> set[Value]:
             constants.add(tensor)
 
     def multiplied_or_looked_up(reader: Tensor) -> Iterator[Tensor]:
-        if isinstance(reader, Matmul | Matvec | Depthwise | Attention):
-            yield from tensors_read(reader.fields[:3])
+        if operands := multiplied(reader):
+            yield from tensors_read(operands)
         elif reader in found and reader in constants and isinstance(reader, Pointwise):
             yield from reader.inputs
         elif reader in found or (reader in lowered.origins and "embedding" in lowered.origins[reader].op):
-            yield from (load.tensor for load in loads(*(item.body for item in reader.fields)) if load.children)
+            yield from (load.tensor for load in loads(*reader.bodies) if load.children)
 
     found: set[Tensor] = set()
     for reader in reversed(order):

@@ -10,27 +10,24 @@ in single.
 import math
 from collections.abc import Container, Iterable, Sequence
 
-from vkdelegate.compiler.ir.primitives import (
-    Attention,
-    Field,
-    IntegerMatmul,
-    Kept,
-    Pointwise,
-    Reduce,
-    Rows,
-    Scan,
-    Scatter,
-    Source,
+from vkdelegate.compiler.ir.expressions import (
+    Const,
+    Load,
+    Op,
+    Purpose,
+    Scalar,
+    Select,
     Tensor,
-    VectorAttention,
+    loads,
     tensors_read,
 )
-from vkdelegate.compiler.ir.scalar import Const, Load, Op, Scalar, Select, loads
-from vkdelegate.compiler.passes.uses import Uses, is_arithmetic
+from vkdelegate.compiler.ir.primitives import Attention, Matmul, Pointwise, Reduce, Scan, Source
+from vkdelegate.compiler.passes.uses import Uses, is_arithmetic, multiplied
 from vkdelegate.serialization.dtypes import FLOATS, HALF_MAX
 from vkdelegate.serialization.graph import Precision
 
 _SHRINKING = frozenset({"rsqrt", "exp", "sigmoid", "tanh", "log", "log1p", "sin", "cos", "erf", "erfc"})
+_LAYER_WEIGHTS = ("float16", "int8", "uint8", "int4")
 _KEEPING_OFFSETS = frozenset({"add", "sub", "neg", "cast", "where", "max", "min", "after"})
 
 
@@ -51,12 +48,13 @@ class HalfPolicy:
         if any(source in self._kept_single and source in inlined for source in tensor.inputs):
             self._kept_single.add(tensor)
 
-    def stored_dtype(self, tensor: Tensor, fields: Sequence[Field]) -> str:
+    def stored_dtype(self, tensor: Tensor, closed: Tensor) -> str:
+        """`closed` is the tensor as its stage computes it."""
         if isinstance(tensor, Source):
             data = tensor.value.data
             if data and data.exceeds_half:
                 self._huge.add(tensor)
-            elif data and data.dtype == "float16":
+            elif data and data.dtype in _LAYER_WEIGHTS and (data.dtype == "float16" or tensor.rank > 1):
                 self._activations.add(tensor)
             elif tensor.dtype in FLOATS and tensor.kind != "weight":
                 self._precise.add(tensor)
@@ -65,18 +63,18 @@ class HalfPolicy:
         if tensor in self._kept_single:
             self._huge.add(tensor)
             return tensor.dtype
-        if isinstance(tensor, IntegerMatmul) or (isinstance(tensor, VectorAttention) and tensor.shape[1] != 1):
+        if (isinstance(tensor, Matmul) and tensor.is_on_codes) or (isinstance(tensor, Attention) and tensor.splits > 1):
             self._precise.add(tensor)  # partial results, which are yet to be scaled
             return tensor.dtype
         is_sum = isinstance(tensor, Reduce | Scan) and tensor.operation in ("add", "mul")
         # Layers round what they read, so what is laid out for one may as well be half.
-        is_plain = is_arithmetic(tensor) and not isinstance(tensor, Rows)
-        reads = tensors_read(fields)
+        is_plain = is_arithmetic(tensor) and tensor.purpose is not Purpose.ROWS
+        reads = closed.inputs
         reads_activation, reads_precise = (not group.isdisjoint(reads) for group in (self._activations, self._precise))
-        if is_plain and not is_sum and self._keeps_an_offset(fields[0].body, {}):
+        if is_plain and not is_sum and self._keeps_an_offset(closed.bodies[0], {}):
             self._offsets.add(tensor)
 
-        if isinstance(tensor, Pointwise | Reduce) and self._is_huge(fields[0].body, {}):
+        if isinstance(closed, Pointwise | Reduce) and self._is_huge(closed.values.body, {}):
             self._huge.add(tensor)
         elif (reads_activation and is_sum) or (
             reads_precise and not reads_activation and (is_plain or tensor in self._uses.before_exact)
@@ -85,9 +83,7 @@ class HalfPolicy:
         elif reads_activation or reads_precise:
             self._activations.add(tensor)
             is_last = is_plain and tensor not in self._uses.hidden
-            stays = (
-                tensor in self._uses.exact or is_last or tensor in self._offsets or isinstance(tensor, Kept | Scatter)
-            )
+            stays = tensor in self._uses.exact or is_last or tensor in self._offsets or tensor.purpose.is_kept
             if self._is_enabled and tensor.dtype == "float32" and not stays:
                 return "float16"
         return tensor.dtype
@@ -109,12 +105,12 @@ class HalfPolicy:
     def _reads_activation(self, node: Scalar) -> bool:
         return any(load.tensor in self._activations for load in loads(node))
 
-    def allows_half_operands(self, tensor: Tensor, fields: Sequence[Field]) -> bool:
+    def allows_half_operands(self, tensor: Tensor, closed: Tensor) -> bool:
         """Whether a matmul or attention may round what it multiplies to half."""
-        if isinstance(tensor, IntegerMatmul):
+        if isinstance(tensor, Matmul) and tensor.is_on_codes:
             return self._is_enabled and tensor not in self._kept_single
-        operands = fields[:3] if isinstance(tensor, Attention) else fields
-        if all(operand.body.dtype == "float16" for operand in operands):
+        operands = multiplied(closed)
+        if operands and all(operand.body.dtype == "float16" for operand in operands):
             return True
         is_safe = not self._huge.intersection(tensors_read(operands))
         is_single = all(operand.body.dtype in ("float32", "float16") for operand in operands)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from vkdelegate.compiler.ir.primitives import Pointwise, Reduce, Scan, Tensor, Update
-from vkdelegate.compiler.ir.scalar import Op, Scalar, loads, walk
+from vkdelegate.compiler.ir.expressions import Field, Op, Scalar, Tensor, loads, walk
+from vkdelegate.compiler.ir.primitives import Attention, Depthwise, Either, Matmul, Pointwise, Reduce, Scan
 from vkdelegate.serialization.dtypes import FLOATS
 
 # An error in the operand of these is as large in the result, however large the operand is.
@@ -13,7 +13,14 @@ _POSITIONS = ("int32", "int64")
 
 def is_arithmetic(tensor: Tensor) -> bool:
     """As opposed to a layer: a product, a norm, attention or a user's shader."""
-    return isinstance(tensor, Pointwise | Reduce | Scan)
+    return isinstance(tensor, Pointwise | Either | Reduce | Scan)
+
+
+def multiplied(tensor: Tensor) -> tuple[Field, ...]:
+    """The operands of a product, a convolution or attention."""
+    if isinstance(tensor, Attention):
+        return tensor.queries, tensor.keys, tensor.values
+    return tuple(tensor.operands.values()) if isinstance(tensor, Matmul | Depthwise) else ()
 
 
 def _is_touchy(node: Scalar) -> bool:
@@ -32,9 +39,9 @@ class Uses:
         for reader in reversed(order):
             if reader in self.exact or (reader in self.before_exact and is_arithmetic(reader)):
                 self.before_exact.update((reader, *reader.inputs))
-            if reader in self.hidden or not is_arithmetic(reader) or isinstance(reader, Update):
+            if reader in self.hidden or not is_arithmetic(reader) or reader.state:
                 self.hidden.update(reader.inputs)
-            bodies = [item.body for item in reader.fields]
+            bodies = reader.bodies
             passes_on = reader in self.exact and is_arithmetic(reader)
             touchy = bodies if passes_on else filter(_is_touchy, walk(*bodies))
             self.exact.update(load.tensor for load in loads(*touchy) if load.dtype in FLOATS)

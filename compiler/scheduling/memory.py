@@ -4,25 +4,27 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
-from vkdelegate.compiler.ir.primitives import Matvec, Scatter, Source, Tensor, Update
-from vkdelegate.compiler.passes.fusion import Kernel
+from vkdelegate.compiler.ir.expressions import Field, Tensor
+from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, Scatter, Source
+from vkdelegate.compiler.passes.few_rows import has_few_rows
+from vkdelegate.compiler.passes.fusion import FusedKernel
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT, Range
 
 
-def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
+def schedule(kernels: Sequence[FusedKernel]) -> list[list[FusedKernel]]:
     """Waves of kernels that do not depend on each other, and so share one barrier.
 
     Each kernel runs as late as it can, so that side branches do not hold memory early.
     """
     first_needed: dict[Tensor, int] = {}  # counted back from the last wave
-    waves: list[list[Kernel]] = []
-    scattered = {kernel.root.tensor.state for kernel in kernels if isinstance(kernel.root.tensor, Scatter)}
+    waves: list[list[FusedKernel]] = []
+    scattered = {kernel.primitive.state for kernel in kernels if isinstance(kernel.primitive, Scatter)}
     for kernel in reversed(kernels):
         # Updates of state have the last wave to themselves. Before it come the scatters that nothing reads, and
         # before those whatever reads the contents that they replace.
         is_overwritten = any(isinstance(tensor, Source) and tensor.value in scattered for tensor in kernel.reads)
         needed = max(int(is_overwritten), *(first_needed.get(write.tensor, 0) for write in kernel.writes))
-        wave = 0 if isinstance(kernel.root.tensor, Update) else needed + 1
+        wave = 0 if isinstance(kernel.primitive, Pointwise) and kernel.primitive.state else needed + 1
         while wave >= len(waves):
             waves.append([])
         waves[wave].append(kernel)
@@ -34,21 +36,22 @@ def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
     return [wave for wave in ordered if wave]
 
 
-def _move_siblings(earlier: list[Kernel], later: list[Kernel]) -> None:
-    """A product of the same vector as one in the wave before joins it, since they wait for memory side by side."""
-    vectors = {kernel.root.fields[0] for kernel in earlier if isinstance(kernel.root.tensor, Matvec)}
+def _move_siblings(earlier: list[FusedKernel], later: list[FusedKernel]) -> None:
+    """A product of the same few rows as one in the wave before joins it, since they wait for memory side by side."""
+
+    def rows_of(kernel: FusedKernel) -> Field | None:
+        matmul = kernel.primitive
+        return matmul.a if isinstance(matmul, Matmul) and has_few_rows(matmul) else None
+
+    rows = set(map(rows_of, earlier)) - {None}
     unready = {write.tensor for kernel in earlier for write in kernel.writes}
     for kernel in later[:]:
-        if (
-            isinstance(kernel.root.tensor, Matvec)
-            and kernel.root.fields[0] in vectors
-            and unready.isdisjoint(kernel.reads)
-        ):
+        if rows_of(kernel) in rows and unready.isdisjoint(kernel.reads):
             later.remove(kernel)
             earlier.append(kernel)
 
 
-def lifetimes(waves: Sequence[Sequence[Kernel]], tensors: Container[Tensor]) -> dict[Tensor, range]:
+def lifetimes(waves: Sequence[Sequence[FusedKernel]], tensors: Container[Tensor]) -> dict[Tensor, range]:
     """The waves from each tensor's write to its last read, in the order of the writes."""
     lives: dict[Tensor, range] = {}
     for number, wave in enumerate(waves):
@@ -84,13 +87,13 @@ class Hazards:
         self._written: dict[int, list[Range]] = {}
         self._may_have_failed = False
 
-    def enter(self, wave: Sequence[Kernel]) -> bool:
+    def enter(self, wave: Sequence[FusedKernel]) -> bool:
         """Note what the wave touches, and say whether it must wait for those before it."""
         reads = [self._range_of(tensor) for kernel in wave for tensor in kernel.reads]
         writes = [self._range_of(write.tensor) for kernel in wave for write in kernel.writes]
         needs_barrier = _overlap((*reads, *writes), self._written) or _overlap(writes, self._read)
         # State is written only once every earlier check has passed.
-        needs_barrier |= self._may_have_failed and any(isinstance(k.root.tensor, Update | Scatter) for k in wave)
+        needs_barrier |= self._may_have_failed and any(kernel.primitive.state for kernel in wave)
         if needs_barrier:
             self._read, self._written, self._may_have_failed = {}, {}, False
         self._may_have_failed |= any(kernel.faults for kernel in wave)

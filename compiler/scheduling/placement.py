@@ -5,19 +5,21 @@ from dataclasses import replace
 
 from vkdelegate.compiler.codegen.bindings import Binding, Resource
 from vkdelegate.compiler.codegen.images import ImageLayout
+from vkdelegate.compiler.ir.expressions import Purpose, Tensor
 from vkdelegate.compiler.ir.layout import Storages, page_bytes, pages
-from vkdelegate.compiler.ir.primitives import Output, Scatter, Source, Tensor, Update
+from vkdelegate.compiler.ir.primitives import Source
 from vkdelegate.compiler.kernels.rendering import RenderedKernel
-from vkdelegate.compiler.passes.fusion import Kernel
+from vkdelegate.compiler.passes.fusion import FusedKernel
 from vkdelegate.compiler.scheduling.memory import allocate, lifetimes
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.plan import FAULT_BYTES, Buffer, Range, Role
 from vkdelegate.serialization.target import Target
 
+_OUTPUTS = (Purpose.OUTPUT, Purpose.TAP)
 _SOURCE_ROLES = {"input": Role.INPUT, "weight": Role.WEIGHT, "state": Role.STATE}
 
 
-class Placement:
+class BufferTable:
     def __init__(self, storages: Storages, target: Target, symbol_count: int) -> None:
         self.buffers: list[Buffer] = []
         self._storages, self._target, self._symbol_count = storages, target, symbol_count
@@ -33,10 +35,10 @@ class Placement:
                 key = resource.value.data.key if resource.value.data else ""
                 name = resource.value.name if resource.kind == "state" else ""
                 placed = self._new(Buffer(_SOURCE_ROLES[resource.kind], self._storages[resource].size, key, name))
-            elif isinstance(resource, Update | Scatter):
+            elif resource.state:
                 placed = self.whole(self._states[resource.state])
             else:
-                assert isinstance(resource, Output)
+                assert resource.purpose in _OUTPUTS
                 placed = self._new(Buffer(Role.OUTPUT, self._storages[resource].size))
             self._ranges[resource] = placed
         return self._ranges[resource]
@@ -47,18 +49,18 @@ class Placement:
             return whole
         return Range(whole.buffer, whole.offset + binding.page * page, min(page, whole.size - binding.page * page))
 
-    def place_packed(self, kernel: Kernel, rendered: RenderedKernel) -> bool:
+    def place_packed(self, kernel: FusedKernel, rendered: RenderedKernel) -> bool:
         """Name each packed weight by its recipe, so that equal ones are one. False if they are made already."""
         keys = [self.buffers[self.whole(item).buffer].key for item, _ in rendered.bound if item in kernel.reads]
         known = len(self.buffers)
         for number, write in enumerate(kernel.writes):
-            key = digest(rendered.source, str(number), *keys)
+            key = digest(rendered.choices[-1].source, str(number), *keys)
             if key not in self._packed:
                 self._packed[key] = self._new(Buffer(Role.PACKED, self._storages[write.tensor].size, key))
             self._ranges[write.tensor] = self._packed[key]
         return len(self.buffers) > known
 
-    def place_activations(self, waves: Sequence[Sequence[Kernel]], images: Mapping[Tensor, ImageLayout]) -> None:
+    def place_activations(self, waves: Sequence[Sequence[FusedKernel]], images: Mapping[Tensor, ImageLayout]) -> None:
         lives = lifetimes(waves, activations(waves))
         sizes = {tensor: self._storages[tensor].size for tensor in lives if tensor not in images}
         if offsets := allocate({tensor: lives[tensor] for tensor in sizes}, sizes):
@@ -87,6 +89,6 @@ class Placement:
         return Range(len(self.buffers) - 1, 0, buffer.size)
 
 
-def activations(waves: Sequence[Sequence[Kernel]]) -> set[Tensor]:
+def activations(waves: Sequence[Sequence[FusedKernel]]) -> set[Tensor]:
     written = (write.tensor for wave in waves for kernel in wave for write in kernel.writes)
-    return {tensor for tensor in written if not isinstance(tensor, Output | Update | Scatter)}
+    return {tensor for tensor in written if tensor.purpose not in _OUTPUTS and not tensor.state}

@@ -12,6 +12,8 @@ from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, lower, replace, terms, upper
 
+REMEMBERED_SHAPES = 512
+
 
 def describe(dtype: str, shape: Shape) -> str:
     """Such as `int64[1, 1..128]`."""
@@ -22,6 +24,11 @@ def describe(dtype: str, shape: Shape) -> str:
 def check_count(method: str, names: Sequence[str], given: Sequence[Any]) -> None:
     if len(given) != len(names):
         raise InputError(f"'{method}' takes {len(names)} input(s) ({', '.join(names)}), but got {len(given)}")
+
+
+def shape_key(parameters: Sequence[Parameter], arrays: Sequence[NDArray[Any]]) -> tuple[Any, ...]:
+    """The same for inputs that give the same sizes."""
+    return tuple(array.shape if item.equals is None else int(array) for array, item in zip(arrays, parameters))
 
 
 def as_array(given: Any, parameter: Parameter) -> NDArray[Any]:

@@ -1,6 +1,6 @@
-"""One plan on one device: recorded once, and replayed for each run."""
+"""One plan on one device: recorded once for each size, and replayed for each run."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,27 +8,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.execution.arguments import as_array, check_conditions, solve_sizes
-from vkdelegate.runtime.execution.launches import Launches
-from vkdelegate.runtime.execution.loans import Lender
+from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_array, check_conditions, shape_key, solve_sizes
+from vkdelegate.runtime.execution.launches import BoundDispatches
+from vkdelegate.runtime.execution.loans import Landing, Lender
 from vkdelegate.runtime.execution.transfers import copy_on_host
 from vkdelegate.runtime.execution.weights import Weights
+from vkdelegate.runtime.execution.workspace import Workspace
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images
-from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
+from vkdelegate.runtime.vulkan.memory import Placement, Region
 from vkdelegate.runtime.vulkan.pipelines import building_pipelines
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError, UnsupportedError
 from vkdelegate.serialization.plan import FAULT_BYTES, Dispatch, Plan, Port, Role
-from vkdelegate.serialization.symbolic import evaluate
+from vkdelegate.serialization.symbolic import Atom, atoms, evaluate
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.toolchain import Progress
 
 Array = NDArray[Any]
 
-_REMEMBERED_SHAPES = 256
+Recorder = Callable[[Recording, range | None], None]
 # Above this size, a copy moves an output over the bus faster than the shader's own writes.
 _LARGEST_DIRECT_OUTPUT = 1 << 16
 
@@ -37,53 +38,77 @@ _LARGEST_DIRECT_OUTPUT = 1 << 16
 class _Sizing:
     """Everything that follows from the shapes of a run's inputs."""
 
+    sizes: Mapping[Atom, int]
     symbols: Array
-    grids: Array
     inputs: list[Array]
     outputs: list[Array]
+    recordings: "_Recordings"
+
+
+@dataclass(frozen=True)
+class _Recordings:
+    """Those for one value of each pushed symbol, by where their large outputs go."""
+
+    scope: Scope
+    by_landing: dict[Landing | None, Recording]
 
 
 class Executable:
-    def __init__(self, plan: Plan, weights: Weights, target: Target, options: Options) -> None:
+    def __init__(
+        self, plan: Plan, weights: Weights, target: Target, options: Options, workspace: Workspace | None = None
+    ) -> None:
         self.plan, self.scope = plan, weights.scope
         self._timeout, self._max_groups = options.timeout, target.max_groups
         # One pipeline beyond a limit can break every later one.
         if missing := target.lacks(plan.needs):
             raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")
+
+        self._state, self._workspace = weights.state, workspace or Workspace(self.scope)
         self._regions: dict[int, Region] = {}
-        self._state = weights.state
         # Whatever writes state reads the fault first, so then it has to be near the device.
-        placement = Placement.HOST_WRITES if plan.changes_state else Placement.HOST
-        faults = self._place(placement, Role.FAULT)
+        faults = self._place(Placement.HOST_WRITES if plan.changes_state else Placement.HOST, Role.FAULT)
         self._fault = (faults[0].host if faults else np.zeros(FAULT_BYTES, np.uint8)).view(np.uint32)
         self._load(weights, options.progress)
-
         self._place(Placement.DEVICE, Role.ARENA)
         self._sizes = self._place(Placement.HOST_WRITES, Role.SIZES)
-        self._place(Placement.HOST_WRITES, Role.INPUT)
-        self._place(Placement.HOST, Role.OUTPUT)
+        self._place(Placement.HOST_WRITES, Role.INPUT, [port.buffer for port in plan.inputs])
+        self._place(Placement.HOST, Role.OUTPUT, [port.buffer for port in plan.outputs])
         self._host = dict(self._regions)
-        staged = [port.buffer for port in plan.outputs if self._is_staged(port)]
-        with self._blaming(staged):
-            self._regions.update(zip(staged, allocate(self.scope, self._bytes(staged), Placement.DEVICE)))
+        self._staged = [port.buffer for port in plan.outputs if _is_staged(self._host[port.buffer])]
+        self._place(Placement.DEVICE, Role.OUTPUT, self._staged)
         memory: dict[int, Region | Image] = {**self._regions, **self._create_images()}
-        self.launches = Launches(self.scope, plan.dispatches, self._pipelines, memory, self._max_groups)
-        self._recording = self._record_run(self.scope, {number: self._host[number] for number in staged})
-        self._lender = Lender(self.scope, dict(zip(staged, self._bytes(staged))))
+        self._bound = BoundDispatches(
+            self.scope, plan.dispatches, self._pipelines, memory, plan.pushed, self._max_groups
+        )
+        self._lender = Lender(self.scope, {number: plan.buffers[number].size for number in self._staged})
+
+        # A recording depends on the sizes that shape a grid or an output, and not on a mere position.
+        shapes = (
+            *(choice.groups for d in plan.dispatches for choice in d.choices),
+            *(s for p in plan.outputs for s in p.shape),
+        )
+        shaping = {*plan.pushed, *(atom for size in shapes for atom in atoms(size))}
+        self._shaping = [symbol for symbol in plan.symbols if symbol in shaping]
         self._sizings: dict[tuple[Any, ...], _Sizing] = {}
-        self._current: _Sizing | None = None
+        self._recordings: dict[tuple[int, ...], _Recordings] = {}
+        self.scope.on_close(self._forget_recordings)
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """The outputs may be the device's own memory, which lasts only until the next run. `claim` keeps one."""
-        outputs = self.write_inputs(given)
-        landing = self._lender.free_landing(self._record_run)
+        sizing, landing = self._write_inputs(given), self._lender.free_landing()
+        recording = sizing.recordings.by_landing.get(landing) or self._record_run(sizing, landing)
         self._state.version += self.plan.changes_state
-        self._submit(landing.recording if landing else self._recording, self.plan.dispatches, self._timeout)
+        self._submit(recording, self.plan.dispatches, self._timeout)
         if fault := self._fault_message():
             if self._has_spared_state():
                 self._state.version -= self.plan.changes_state
             raise InputError(fault)
-        return landing.lend([port.buffer for port in self.plan.outputs], outputs) if landing else outputs
+        return landing.lend([port.buffer for port in self.plan.outputs], sizing.outputs) if landing else sizing.outputs
+
+    def recorder(self, given: Sequence[Any]) -> Recorder:
+        """Readies the device for a run on `given`. The result adds all of its dispatches to a recording, or some."""
+        sizes = self._write_inputs(given).sizes
+        return lambda recording, numbers: self._bound.record(recording, sizes, numbers)
 
     def _submit(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
         self._fault.fill(0)
@@ -113,13 +138,11 @@ class Executable:
     def _numbers(self, *roles: Role) -> list[int]:
         return [number for number, buffer in enumerate(self.plan.buffers) if buffer.role in roles]
 
-    def _bytes(self, numbers: Sequence[int]) -> list[int]:
-        return [self.plan.buffers[number].size for number in numbers]
-
-    def _place(self, placement: Placement, role: Role) -> list[Region]:
-        numbers = self._numbers(role)
+    def _place(self, placement: Placement, role: Role, numbers: Sequence[int] | None = None) -> Sequence[Region]:
+        numbers = self._numbers(role) if numbers is None else numbers
         with self._blaming(numbers):
-            regions = allocate(self.scope, self._bytes(numbers), placement)
+            sizes: dict[Hashable, int] = {(role, n): self.plan.buffers[number].size for n, number in enumerate(numbers)}
+            regions = self._workspace.regions(placement, sizes)
         self._regions.update(zip(numbers, regions))
         return regions
 
@@ -135,63 +158,61 @@ class Executable:
                 recording.run(DEFAULT_TIMEOUT)
         return dict(zip(numbers, images))
 
-    def _is_staged(self, port: Port) -> bool:
-        """A recorded copy has a fixed size, so a dynamic output is always written straight to the host."""
-        region = self._regions[port.buffer]
-        is_static = all(isinstance(size, int) for size in port.shape)
-        return is_static and not region.is_on_device and region.size > _LARGEST_DIRECT_OUTPUT
-
     def _load(self, weights: Weights, progress: Progress | None) -> None:
-        """Build the pipelines while the weights travel, and then pack those."""
-        plan, numbers = self.plan, self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
-        lasting = {plan.buffers[binding.buffer] for dispatch in plan.dispatches for binding in dispatch.bindings}
-        labels = {dispatch.shader: dispatch.label for dispatch in (*plan.setup, *plan.dispatches)}
+        """Build the pipelines while the weights travel, and then pack those, unless an earlier plan has."""
+        plan = self.plan
+        lasting = {binding.buffer for dispatch in plan.dispatches for binding in dispatch.bindings}
+        lasting.intersection_update(self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE))
+        is_packed = all(
+            plan.buffers[number] in weights for number in lasting if plan.buffers[number].role == Role.PACKED
+        )
+        setup = () if is_packed else plan.setup
+        numbers = sorted(lasting) if is_packed else self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
+        labels = {choice.shader: item.label for item in (*setup, *plan.dispatches) for choice in item.choices}
         with Scope(self.scope.device) as temporary:
             with (
-                building_pipelines(self.scope, plan.shaders, labels, progress) as self._pipelines,
+                building_pipelines(self.scope, plan.shaders, len(plan.pushed), labels, progress) as self._pipelines,
                 self._blaming(set(numbers)),
             ):
-                placed = weights.place([plan.buffers[number] for number in numbers], lasting, temporary)
+                buffers = [plan.buffers[number] for number in numbers]
+                placed = weights.place(buffers, {plan.buffers[number] for number in lasting}, temporary)
             self._regions.update({number: placed[plan.buffers[number]] for number in numbers})
             recording = Recording(temporary)
-            Launches(temporary, plan.setup, self._pipelines, self._regions, self._max_groups).record_all(recording)
+            BoundDispatches(temporary, setup, self._pipelines, self._regions, plan.pushed, self._max_groups).record(
+                recording, {}
+            )
             recording.finish()
-            self._submit(recording, plan.setup or plan.dispatches, DEFAULT_TIMEOUT)
+            self._submit(recording, setup or plan.dispatches, DEFAULT_TIMEOUT)
         if fault := self._fault_message():
             raise InputError(fault)
+        weights.keep({plan.buffers[number]: self._regions[number] for number in lasting})
 
-    def _record_run(self, scope: Scope, staged: Mapping[int, Region]) -> Recording:
-        recording = Recording(scope)
-        self.launches.record_all(recording)
-        if staged:
+    def _record_run(self, sizing: _Sizing, landing: Landing | None) -> Recording:
+        recording = Recording(sizing.recordings.scope)
+        self._bound.record(recording, sizing.sizes)
+        if self._staged:
             recording.transfer_barrier()
-        for number, destination in staged.items():
-            recording.copy(self._regions[number], destination)
+        for port, output in zip(self.plan.outputs, sizing.outputs):
+            if port.buffer in self._staged and output.nbytes:
+                destination = (landing.regions if landing else self._host)[port.buffer]
+                recording.copy(self._regions[port.buffer].part(0, output.nbytes), destination)
         recording.finish()
+        sizing.recordings.by_landing[landing] = recording
         return recording
 
-    def write_inputs(self, given: Sequence[Any]) -> list[Array]:
-        """Ready the device for a run on `given`, and return where that run's outputs will be."""
+    def _write_inputs(self, given: Sequence[Any]) -> _Sizing:
         ports = self.plan.inputs
         arrays = [as_array(item, port) for item, port in zip(given, ports, strict=True)]
-        key = tuple(array.shape if port.equals is None else int(array) for array, port in zip(arrays, ports))
-        if key not in self._sizings:
-            if len(self._sizings) == _REMEMBERED_SHAPES:
-                self._sizings.clear()
-            self._sizings[key] = self._size(arrays)
-        sizing = self._sizings[key]
+        key = shape_key(ports, arrays)
         self.scope.device.settle()
-        if sizing is not self._current:
-            self._current = None
-            self.launches.write_grids(sizing.grids)
-            for region in self._sizes:
-                region.host[:] = sizing.symbols
-            self._current = sizing
+        sizing = self._sizings.get(key) or self._size(key, arrays)
+        for region in self._sizes:
+            region.host[:] = sizing.symbols
         for target, array in zip(sizing.inputs, arrays):
             copy_on_host(target, array)
-        return sizing.outputs
+        return sizing
 
-    def _size(self, arrays: Sequence[Array]) -> _Sizing:
+    def _size(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> _Sizing:
         sizes = solve_sizes(self.plan.inputs, arrays)
         check_conditions(self.plan.conditions, sizes, self.plan.inputs, arrays)
 
@@ -199,9 +220,23 @@ class Executable:
             shape = [evaluate(size, sizes) for size in port.shape]
             return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._host[port.buffer].host)
 
-        return _Sizing(
-            np.array([sizes.get(symbol, 0) for symbol in self.plan.symbols], np.int32).view(np.uint8),
-            self.launches.grids(sizes),
-            list(map(view, self.plan.inputs)),
-            list(map(view, self.plan.outputs)),
-        )
+        if len(self._sizings) == REMEMBERED_SHAPES:
+            self._sizings.clear()
+        shaping = tuple(evaluate(symbol.expr, sizes) for symbol in self._shaping)
+        if shaping not in self._recordings:
+            if len(self._recordings) == REMEMBERED_SHAPES:
+                self._forget_recordings()
+            self._recordings[shaping] = _Recordings(Scope(self.scope.device), {})
+        symbols = np.array([sizes.get(symbol, 0) for symbol in self.plan.symbols], np.int32).view(np.uint8)
+        inputs, outputs = list(map(view, self.plan.inputs)), list(map(view, self.plan.outputs))
+        self._sizings[key] = _Sizing(sizes, symbols, inputs, outputs, self._recordings[shaping])
+        return self._sizings[key]
+
+    def _forget_recordings(self) -> None:
+        self._sizings.clear()
+        while self._recordings:
+            self._recordings.popitem()[1].scope.close()
+
+
+def _is_staged(output: Region) -> bool:
+    return not output.is_on_device and output.size > _LARGEST_DIRECT_OUTPUT

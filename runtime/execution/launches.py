@@ -1,91 +1,77 @@
-"""Records a plan's dispatches in slices that respect the device's grid limit and its watchdog."""
+"""Records a plan's dispatches at one size, in slices that respect the device's grid limit and its watchdog."""
 
 import math
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.descriptors import Bound, create_descriptor_sets
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image
-from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
+from vkdelegate.runtime.vulkan.memory import Region
 from vkdelegate.runtime.vulkan.pipelines import Pipeline
 from vkdelegate.serialization.plan import Dispatch, Range
-from vkdelegate.serialization.symbolic import Atom, Dim, Expr, evaluate, upper
-
-_GRID_BYTES = 12
-# Watchdogs end a submission after half a second. Work is in arithmetic operations, for the slowest of a kind.
-_WORK_PER_SUBMISSION = {"discrete": 2e11, "software": math.inf}
-_WORK_PER_SUBMISSION_ELSEWHERE = 1e9
+from vkdelegate.serialization.symbolic import Atom, Dim, Symbol, evaluate, upper
 
 
-class _Slice(NamedTuple):
-    groups: Dim  # of the whole dispatch
-    first: int
-    longest: int
+class SizedDispatch(NamedTuple):
+    shader: int
+    groups: int
+    share: float  # of the work that it has at the upper bounds
 
 
-class Launches:
+def launches_at(dispatches: Iterable[Dispatch], sizes: Mapping[Atom, int]) -> list[SizedDispatch]:
+    @cache  # the layers of a model repeat them
+    def size_of(size: Dim) -> int:
+        return evaluate(size, sizes)
+
+    def launch(dispatch: Dispatch) -> SizedDispatch:
+        choice = dispatch.choice_at(size_of)
+        groups = max(size_of(choice.groups), 0)
+        return SizedDispatch(choice.shader, groups, groups / max(upper(choice.groups), 1))
+
+    return list(map(launch, dispatches))
+
+
+class BoundDispatches:
+    """Dispatches with their pipelines and descriptor sets, which are the same at every size."""
+
     def __init__(
         self,
         scope: Scope,
         dispatches: Sequence[Dispatch],
         pipelines: Sequence[Pipeline],
         memory: Mapping[int, Region | Image],
+        pushed: Sequence[Symbol],
         max_groups: int,
     ) -> None:
         def bound(item: Range) -> Bound:
             place = memory[item.buffer]
             return place if isinstance(place, Image) else place.part(item.offset, item.size)
 
-        self._dispatches = dispatches
-        self._pipelines = [pipelines[dispatch.shader] for dispatch in dispatches]
-        self._sets = create_descriptor_sets(scope, self._pipelines, [list(map(bound, d.bindings)) for d in dispatches])
-        self._budget = _WORK_PER_SUBMISSION.get(scope.device.adapter.kind, _WORK_PER_SUBMISSION_ELSEWHERE)
-        self._slices = [self._cut(dispatch, max_groups) for dispatch in dispatches]
-        dynamic = dict.fromkeys(piece for pieces in self._slices for piece in pieces if isinstance(piece.groups, Expr))
-        self._indirect = {piece: number for number, piece in enumerate(dynamic)}
-        self._grids = allocate(scope, [_GRID_BYTES * len(dynamic)] if dynamic else [], Placement.HOST_WRITES)
+        self._dispatches, self._pipelines, self._pushed, self._max_groups = dispatches, pipelines, pushed, max_groups
+        contents = [list(map(bound, dispatch.bindings)) for dispatch in dispatches]
+        self._sets = create_descriptor_sets(scope, [pipelines[dispatch.shader] for dispatch in dispatches], contents)
+        self._budget = scope.device.adapter.family.work_per_submission
 
-    def _cut(self, dispatch: Dispatch, max_groups: int) -> list[_Slice]:
-        most = upper(dispatch.groups)
-        count = max(math.ceil(dispatch.work / self._budget), -(-most // max_groups), 1)
-        step = max(-(-most // count), 1)
-        return [_Slice(dispatch.groups, first, min(step, most - first)) for first in range(0, most, step)]
-
-    def record_all(self, recording: Recording) -> None:
-        spent = 0.0
-        for number, (dispatch, pieces) in enumerate(zip(self._dispatches, self._slices)):
-            if dispatch.barrier:
+    def record(self, recording: Recording, sizes: Mapping[Atom, int], numbers: range | None = None) -> None:
+        """All of them with their barriers, or those with these `numbers` and no barrier."""
+        pushed, spent = [evaluate(symbol.expr, sizes) for symbol in self._pushed], 0.0
+        chosen = range(len(self._dispatches)) if numbers is None else numbers
+        for number, launch in zip(chosen, launches_at(map(self._dispatches.__getitem__, chosen), sizes)):
+            dispatch = self._dispatches[number]
+            if dispatch.barrier and numbers is None:
                 recording.barrier()
-            for piece in pieces:
-                work = dispatch.work / len(pieces)
-                if spent and spent + work > self._budget:
+            work = dispatch.work * launch.share
+            slices = max(math.ceil(work / self._budget), math.ceil(launch.groups / self._max_groups), 1)
+            step = max(math.ceil(launch.groups / slices), 1)
+            for first in range(0, launch.groups, step):
+                if spent and spent + work / slices > self._budget:
                     recording.split()
                     spent = 0
-                spent += work
-                self._record(recording, number, piece)
-
-    def record_one(self, recording: Recording, number: int) -> None:
-        for piece in self._slices[number]:
-            if piece.first and self._dispatches[number].work > self._budget:
-                recording.split()
-            self._record(recording, number, piece)
-
-    def _record(self, recording: Recording, number: int, piece: _Slice) -> None:
-        recording.bind(self._pipelines[number], self._sets[number], piece.first.to_bytes(4, "little"))
-        if piece in self._indirect:
-            recording.dispatch_indirect(self._grids[0], self._indirect[piece] * _GRID_BYTES)
-        else:
-            recording.dispatch((piece.longest, 1, 1))
-
-    def grids(self, sizes: Mapping[Atom, int]) -> NDArray[np.uint8]:
-        counts = [min(max(evaluate(p.groups, sizes) - p.first, 0), p.longest) for p in self._indirect]
-        return np.array([(count, 1, 1) for count in counts], np.uint32).reshape(-1).view(np.uint8)
-
-    def write_grids(self, grids: NDArray[np.uint8]) -> None:
-        for region in self._grids:
-            region.host[:] = grids
+                spent += work / slices
+                constants = struct.pack(f"{1 + len(pushed)}i", first, *pushed)
+                recording.bind(self._pipelines[launch.shader], self._sets[number], constants)
+                recording.dispatch((min(step, launch.groups - first), 1, 1))

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
-from vkdelegate.runtime.vulkan.memory import Region, import_host_memory
+from vkdelegate.runtime.vulkan.memory import import_host_memory
 from vkdelegate.serialization.errors import DeviceError
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT
 
@@ -41,16 +40,16 @@ def claim(result: NDArray[Any]) -> NDArray[Any]:
 
 
 class Landing:
-    """Memory for the outputs, and a recording of the run that ends by filling it."""
+    """Memory that a run ends by copying its outputs to."""
 
-    def __init__(self, scope: Scope, sizes: Mapping[int, int], record: "Record") -> None:
+    def __init__(self, scope: Scope, sizes: Mapping[int, int]) -> None:
         self.scope, self.forks = scope, len(_forks)
         *starts, end = accumulate((size + -size % BINDING_ALIGNMENT for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts))
         # A shared mapping, because a private one could move to other pages after a fork.
         self._memory = mmap.mmap(-1, end + -end % mmap.PAGESIZE)
         whole = import_host_memory(scope, np.frombuffer(self._memory, np.uint8))
-        self.recording = record(scope, {key: whole.part(self._starts[key], size) for key, size in sizes.items()})
+        self.regions = {key: whole.part(self._starts[key], size) for key, size in sizes.items()}
         self.loan: Callable[[], _Loan | None] = lambda: None
 
     def lend(self, buffers: Sequence[int], outputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -64,9 +63,6 @@ class Landing:
         return arrays
 
 
-Record = Callable[[Scope, Mapping[int, Region]], Recording]
-
-
 class Lender:
     def __init__(self, scope: Scope, sizes: Mapping[int, int]) -> None:
         """`sizes` are the bytes of each output that is copied from the device, by the number of its buffer."""
@@ -74,7 +70,7 @@ class Lender:
         self._landings: list[Landing] = []
         self._limit = _MOST_LANDINGS if sizes and scope.device.adapter.can_import_host_memory else 0
 
-    def free_landing(self, record: Record) -> Landing | None:
+    def free_landing(self) -> Landing | None:
         # A forked process may still be reading what was lent before it began.
         while self._landings and self._landings[0].forks != len(_forks):
             self._landings.pop(0).scope.close()
@@ -86,7 +82,7 @@ class Lender:
         scope = Scope(self._scope.device)
         self._scope.on_close(scope.close)
         try:
-            self._landings.append(Landing(scope, self._sizes, record))
+            self._landings.append(Landing(scope, self._sizes))
         except DeviceError:
             scope.close()
             self._limit = 0  # drivers may refuse any particular memory

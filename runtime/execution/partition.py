@@ -1,41 +1,87 @@
 """One delegate call, compiled."""
 
+import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-import numpy as np
-
+from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_array, shape_key, solve_sizes
 from vkdelegate.runtime.execution.executable import Array, Executable
-from vkdelegate.serialization.plan import Port
-from vkdelegate.serialization.symbolic import Expr
+from vkdelegate.runtime.execution.weights import Weights
+from vkdelegate.runtime.execution.workspace import Workspace
+from vkdelegate.runtime.options import Options
+from vkdelegate.serialization.errors import FormatError, InputError, ToolchainError, UnsupportedError
+from vkdelegate.serialization.plan import Case, Plan
+from vkdelegate.serialization.symbolic import evaluate
+from vkdelegate.serialization.target import Target
+
+_log = logging.getLogger("vkdelegate")
 
 
-def _has_fixed_sizes(given: Any, port: Port) -> bool:
-    shape = np.shape(given)
-    return shape == port.shape or (
-        len(shape) == len(port.shape)
-        and all(size == actual or isinstance(size, Expr) for size, actual in zip(port.shape, shape))
-    )
+class Plans(Protocol):
+    """The last is right for every size but 0. A plan may be made only when it is asked for."""
+
+    @property
+    def cases(self) -> Sequence[Case]: ...
+
+    def plan(self, number: int) -> Plan: ...
+
+
+class ReadyPlans:
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self.plans, self.cases = plans, [plan.case for plan in plans]
+
+    def plan(self, number: int) -> Plan:
+        return self.plans[number]
+
+
+def fits(case: Case, arrays: Sequence[Array]) -> bool:
+    try:
+        sizes = solve_sizes(case.inputs, arrays)
+    except InputError:
+        return False
+    return all(evaluate(margin, sizes) >= 0 for margin in case.guard)
 
 
 class Partition:
-    """It has a plan for every size, and perhaps others for particular sizes."""
+    """The last plan and those for named sizes are loaded at once, and any other by the first run that fits it."""
 
-    def __init__(self, executables: Sequence[Executable]) -> None:
-        *self._special, self._general = executables
+    def __init__(self, plans: Plans, weights: Weights, target: Target, options: Options) -> None:
+        self._plans, workspace = plans, Workspace(weights.scope)
+        self._load = partial(Executable, weights=weights, target=target, options=options, workspace=workspace)
+        self._general = self._load(plans.plan(len(plans.cases) - 1))
+        self._special: dict[int, Executable] = {}
+        self._by_shapes: dict[tuple[Any, ...], Executable] = {}
         self.inputs, self.outputs = self._general.plan.inputs, self._general.plan.outputs
         self.input_count, self.output_count = len(self.inputs), len(self.outputs)
         self.observer: Callable[[Executable, Sequence[Any]], None] | None = None
-
-    def executable(self, given: Sequence[Any]) -> Executable:
-        for special in self._special:
-            if all(map(_has_fixed_sizes, given, special.plan.inputs)):
-                return special
-        return self._general
+        for number in (number for number, case in enumerate(plans.cases) if case.is_named):
+            self._loaded(number)
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """The outputs may be the device's own memory, which lasts only until the next run."""
-        executable = self.executable(given)
+        executable = self._general
+        if len(self._plans.cases) > 1:
+            given = [as_array(item, port) for item, port in zip(given, self.inputs, strict=True)]
+            executable = self._executable_for(given)
         if self.observer:
             self.observer(executable, given)
         return executable.run(given)
+
+    def _executable_for(self, arrays: Sequence[Array]) -> Executable:
+        key = shape_key(self.inputs, arrays)
+        if key not in self._by_shapes:
+            if len(self._by_shapes) == REMEMBERED_SHAPES:
+                self._by_shapes.clear()
+            number = next((n for n, case in enumerate(self._plans.cases[:-1]) if fits(case, arrays)), None)
+            self._by_shapes[key] = self._general if number is None else self._loaded(number)
+        return self._by_shapes[key]
+
+    def _loaded(self, number: int) -> Executable:
+        if number not in self._special:
+            try:
+                self._special[number] = self._load(self._plans.plan(number))
+            except (FormatError, ToolchainError, UnsupportedError) as error:
+                _log.warning("Some sizes will run on the plan for the largest, since theirs cannot be made: %s", error)
+                self._special[number] = self._general
+        return self._special[number]

@@ -56,15 +56,14 @@ def time_dispatches(
     `counts` makes groups of that many independent dispatches instead, and gives a time for each group.
     """
     counts = counts or [1] * len(executable.plan.dispatches)
-    executable.write_inputs(given)
+    record = executable.recorder(given)
     with Scope(executable.scope.device) as scope:
         recording = Recording(scope)
         watch = Stopwatch(scope, recording, len(counts))
         for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0)):
             watch.mark()
             recording.barrier()
-            for number in range(start, end):
-                executable.launches.record_one(recording, number)
+            record(recording, range(start, end))
         watch.mark()
         recording.finish()
         rounds, deadline = list[NDArray[np.float64]](), time.perf_counter() + seconds
@@ -104,13 +103,14 @@ def time_repeated(scope: Scope, record: Callable[[Recording, int], None], second
     return best_of(count, seconds * 3 / 4) if seconds and count > 1 else single
 
 
-def time_whole_plan(executable: Executable, seconds: float, timer: Timer | None = None) -> float:
-    """The dispatches of a run, on the inputs that were last written."""
+def time_whole_plan(executable: Executable, given: Sequence[Any], seconds: float, timer: Timer | None = None) -> float:
+    """The dispatches of a run."""
+    record_once = executable.recorder(given)
 
     def record(recording: Recording, count: int) -> None:
         for _ in range(count):
             recording.barrier()
-            executable.launches.record_all(recording)
+            record_once(recording, None)
 
     return time_repeated(executable.scope, record, seconds, timer)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -28,6 +28,9 @@ class Weights:
         self._regions: dict[Buffer, Region] = {}
         self._placement = Placement.HOST_WRITES if is_unified(scope.device) else Placement.DEVICE
 
+    def __contains__(self, buffer: Buffer) -> bool:
+        return buffer in self._regions
+
     def place(self, buffers: Sequence[Buffer], lasting: Collection[Buffer], temporary: Scope) -> dict[Buffer, Region]:
         """Regions for `buffers`, filled if the file has their data. Those not `lasting` end with `temporary`."""
         new = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self._regions]
@@ -36,12 +39,15 @@ class Weights:
         for scope, group in ((self.scope, kept), (temporary, passing)):
             regions.update(zip(group, allocate(scope, [buffer.size for buffer in group], self._placement)))
         self._upload([(buffer, regions[buffer]) for buffer in new if buffer.role != Role.PACKED])
-        for buffer in kept:
-            self._regions[buffer] = regions[buffer]
-            if buffer.role == Role.STATE:
-                self.state.add(regions[buffer], np.frombuffer(data := self._read(buffer.key), np.uint8))
-                drop_pages(data)
         return regions
+
+    def keep(self, filled: Mapping[Buffer, Region]) -> None:
+        """Offer lasting regions to later plans. One from a load that was cut short is never offered."""
+        for buffer in (buffer for buffer in filled if buffer not in self._regions):
+            if buffer.role == Role.STATE:
+                self.state.add(filled[buffer], np.frombuffer(data := self._read(buffer.key), np.uint8))
+                drop_pages(data)
+            self._regions[buffer] = filled[buffer]
 
     def close(self) -> None:
         self._regions.clear()

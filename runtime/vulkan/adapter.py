@@ -7,16 +7,13 @@ from typing import Any
 from vkdelegate.runtime.vulkan.api import INSTALL_DRIVER, api
 from vkdelegate.runtime.vulkan.instance import VULKAN_1_1, instance
 from vkdelegate.serialization.errors import DeviceError
+from vkdelegate.serialization.gpu_families import family_of
 from vkdelegate.serialization.target import Target
 
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the order of VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _HOST_MEMORY = "VK_EXT_external_memory_host"
-_NVIDIA = 0x10DE
-# Arm, Qualcomm, Broadcom and Imagination, whose shared memory is no faster than the rest.
-_REGISTER_TILE_THREADS = {0x13B5: 16, 0x5143: 64, 0x14E4: 64, 0x1010: 64}
-_TYPICAL_COMPUTE_UNITS = {"discrete": 32, "integrated": 8}
 
 # For each switch: its extension (None if it is part of Vulkan 1.1), its struct, and the fields to turn on.
 _SWITCHES = {
@@ -50,6 +47,7 @@ class Adapter:
         vk.vkGetPhysicalDeviceProperties(handle, self.properties)
         self.name = vk.text(self.properties.deviceName)
         self.kind = _KINDS[self.properties.deviceType]
+        self.family = family_of(self.properties.vendorID, self.kind)
 
     @cached_property
     def _extensions(self) -> set[str]:
@@ -160,7 +158,7 @@ class Adapter:
     def _compute_units(self) -> int:
         if "VK_NV_shader_sm_builtins" in self._extensions:
             return int(self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount)
-        return _TYPICAL_COMPUTE_UNITS.get(self.kind, Target.compute_units)
+        return self.family.compute_units
 
     @cached_property
     def target(self) -> Target:
@@ -188,8 +186,8 @@ class Adapter:
             subgroup_size=subgroup_size or 1,
             matrix_shape=matrix_shape,
             compute_units=self._compute_units(),
-            rounds_half_to_even=self.properties.vendorID == _NVIDIA,
-            register_tile_threads=_REGISTER_TILE_THREADS.get(self.properties.vendorID, 0),
+            rounds_half_to_even=self.family.rounds_half_to_even,
+            register_tile_threads=self.family.register_tile_threads,
         )
 
 

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import WHOLE_IMAGE, Image
 from vkdelegate.runtime.vulkan.memory import Region
@@ -13,6 +15,11 @@ from vkdelegate.serialization.errors import DeviceError
 # Sleeping on a fence adds tens of microseconds, which only a short run notices.
 _POLL_SECONDS = 0.02
 _WAIT_SECONDS = 0.1  # between chances for Python to handle Ctrl-C
+
+
+@cache
+def _memory_barrier(writes: int, accesses: int) -> Any:
+    return api().struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
 
 
 class Recording:
@@ -56,7 +63,7 @@ class Recording:
 
     def _barrier(self, before: int, writes: int, after: int, accesses: int) -> None:
         vk = self._vk
-        memory = vk.struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
+        memory = _memory_barrier(writes, accesses)
         vk.vkCmdPipelineBarrier(self._commands, before, after, 0, 1, memory, 0, vk.ffi.NULL, 0, vk.ffi.NULL)
 
     def barrier(self) -> None:
@@ -124,9 +131,6 @@ class Recording:
 
     def dispatch(self, grid: tuple[int, int, int]) -> None:
         self._vk.vkCmdDispatch(self._commands, *grid)
-
-    def dispatch_indirect(self, grids: Region, offset: int) -> None:
-        self._vk.vkCmdDispatchIndirect(self._commands, grids.buffer, grids.offset + offset)
 
     def reset_timestamps(self, pool: Any, count: int) -> None:
         self._vk.vkCmdResetQueryPool(self._commands, pool, 0, count)

@@ -58,7 +58,7 @@ def allocate(scope: Scope, sizes: Sequence[int], placement: Placement) -> list[R
 
 def _allocate_block(scope: Scope, size: int, placement: Placement) -> Region:
     device, vk = scope.device, scope.device.vk
-    usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
+    usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
     usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
     usage |= vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
     buffer = scope.create("Buffer", size=size, usage=usage)

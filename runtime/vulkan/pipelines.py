@@ -14,7 +14,6 @@ from vkdelegate.serialization.plan import Shader
 from vkdelegate.shaders.toolchain import Progress
 
 DESCRIPTOR_TYPES = {"s": 2, "i": 3, "u": 6, "b": 7}  # VkDescriptorType, by the letters of Shader.bindings
-_SLICE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -85,11 +84,12 @@ def create_pipeline(
 
 @contextmanager
 def building_pipelines(
-    scope: Scope, shaders: Sequence[Shader], labels: Mapping[int, str], progress: Progress | None
+    scope: Scope, shaders: Sequence[Shader], pushed_sizes: int, labels: Mapping[int, str], progress: Progress | None
 ) -> Iterator[list[Pipeline]]:
     """The list fills when the block ends. `labels` name the shaders, by their numbers, in errors."""
     device, vk = scope.device, scope.device.vk
-    layouts = {kinds: create_layout(scope, kinds, _SLICE_BYTES) for kinds in {shader.bindings for shader in shaders}}
+    push_bytes = 4 * (1 + pushed_sizes)  # after the number of the first workgroup
+    layouts = {kinds: create_layout(scope, kinds, push_bytes) for kinds in {shader.bindings for shader in shaders}}
     key = digest(bytes(device.adapter.properties.pipelineCacheUUID), device.adapter.name, *(s.spirv for s in shaders))
     stored = read_cache("pipelines", key)
 

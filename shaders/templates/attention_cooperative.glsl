@@ -50,14 +50,14 @@ void read_chunk(int row, int chunk, out float values[8]) {
   [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) outputs[d] = Sums(0.0);
   float largest = -INFINITY, sum = 0.0;
 
-  for (int first_key = begin; first_key < end; first_key += COLUMNS) {
+  for (int first_key = begin; first_key < end; first_key += KEY_STRIDE) {
     barrier();
     share_key(0);
     share_value(VALUES_BASE);
     barrier();
-    if (KEYS > COLUMNS) {
-      fetch_key(batch, head, first_key + COLUMNS);
-      fetch_value(batch, head, first_key + COLUMNS);
+    if (KEYS > KEY_STRIDE) {
+      fetch_key(batch, head, first_key + KEY_STRIDE);
+      fetch_value(batch, head, first_key + KEY_STRIDE);
     }
 
     [[unroll]] for (int j = 0; j < OWN_BLOCKS; j++) {
@@ -135,6 +135,10 @@ void read_chunk(int row, int chunk, out float values[8]) {
     total += shares[n] * totals.y;
   }
   [[unroll]] for (int n = 0; n < SPLITS; n++) shares[n] *= normalizer(head, total, largest);
+  if (KEY_SPLITS > 1 && row < ROWS && first_chunk == 0 && query < QUERIES) {
+    const float weight = largest + exact_log(total);
+    store(batch, query * KEY_SPLITS + key_split, head, REAL_VALUE_VECTORS, float[](weight, 0, 0, 0, 0, 0, 0, 0));
+  }
 
   // The outputs leave through `scores`, as many blocks at a time as it holds. The splits take turns to store.
 {% for blocks in range(value_blocks) | batch(key_blocks) %}
@@ -151,7 +155,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
         read_chunk(n * ROWS + umod(row, ROWS), first_chunk + c, part);
         [[unroll]] for (int i = 0; i < 8; i++) values[i] += part[i] * shares[n];
       }
-      store(batch, query, head, vector, values);
+      store(batch, query * KEY_SPLITS + key_split, head, vector, values);
     }
   }
 {% if not loop.last %}

@@ -1,5 +1,6 @@
 {# Flash attention: a workgroup owns ROWS queries of one head, and walks the keys COLUMNS at a time with a
-   running maximum and sum, so that the scores never reach memory. This file has what both cores share. #}
+   running maximum and sum, so that the scores never reach memory. This file has what both cores share.
+   KEY_SPLITS workgroups take turns along the keys, and then each also stores the logarithm of its weight. #}
 {% extends "kernel.glsl" %}
 
 {# Defines fetch_<name>, which reads `rows` rows into registers, and share_<name>, which puts them in `tile`.
@@ -19,7 +20,7 @@ void fetch_{{ name }}(int batch, int head, int first) {
 void share_{{ name }}(int base) {
   [[unroll]] for (int i = 0; i < LOADS_{{ name }}; i++) {
     const int row = udiv(i * THREADS + thread, {{ vectors }}), vector = umod(i * THREADS + thread, {{ vectors }});
-    const uvec4 contents = {{ real_vectors }} == {{ vectors }} || vector < {{ real_vectors }} ? next_{{ name }}[i] : uvec4(0);
+    const uvec4 contents = {{ real_vectors }} == {{ vectors }} || vector < {{ real_vectors }} ? finish_load_{{ name }}(next_{{ name }}[i]) : uvec4(0);
     if ({{ rows }} * {{ vectors }} % THREADS == 0 || row < {{ rows }}) tile[base + row * ({{ vectors }} + 1) + vector] = contents;
   }
 }
@@ -28,6 +29,7 @@ void share_{{ name }}(int base) {
 {% block declarations %}
 #define KEY_ROW (KEY_VECTORS + 1)
 #define VALUE_ROW (VALUE_VECTORS + 1)
+#define KEY_STRIDE (KEY_SPLITS * COLUMNS)
 
 shared uvec4 tile[TILE_VECTORS];
 int end;  // of the keys that any of the workgroup's queries sees
@@ -48,10 +50,11 @@ bool is_visible(int query, int key) {
 
 {% block main %}
   const int blocks = ceil_div(QUERIES, ROWS);
-  const int first_query = umod(group, blocks) * ROWS;
-  const int head = umod(udiv(group, blocks), HEADS), batch = udiv(group, blocks * HEADS);
+  const int key_split = umod(group, KEY_SPLITS), place = udiv(group, KEY_SPLITS);
+  const int first_query = umod(place, blocks) * ROWS;
+  const int head = umod(udiv(place, blocks), HEADS), batch = udiv(place, blocks * HEADS);
   start_attention();
-  const int begin = udiv(start_of_keys(first_query), COLUMNS) * COLUMNS;
+  const int begin = (udiv(start_of_keys(first_query), COLUMNS) + key_split) * COLUMNS;
   end = end_of_keys(min(first_query + ROWS, QUERIES) - 1);
 
   fetch_query(batch, head, first_query);

@@ -23,14 +23,15 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
   }
   vec4 largest = vec4(-INFINITY), sum[1] = vec4[](vec4(0.0));
 
-  for (int first_key = begin; first_key < end; first_key += COLUMNS) {
+  for (int first_key = begin; first_key < end; first_key += KEY_STRIDE) {
     share_key(KEYS_BASE);
     barrier();
-    fetch_key(batch, head, first_key + COLUMNS);
+    fetch_key(batch, head, first_key + KEY_STRIDE);
 
     vec4 s[OWN_KEYS];
     [[unroll]] for (int j = 0; j < OWN_KEYS; j++) s[j] = vec4(0.0);
-    [[unroll]] for (int d = 0; d < KEY_VECTORS; d++) {
+    // Written out for a wider head, this takes some drivers minutes to compile.
+    [[{{ "unroll" if key_vectors <= 16 else "dont_unroll" }}]] for (int d = 0; d < KEY_VECTORS; d++) {
       vec4 q[4];
       [[unroll]] for (int r = 0; r < 4; r++) q[r] = uintBitsToFloat(tile[(team * 4 + r) * KEY_ROW + d]);
       [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
@@ -68,7 +69,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
     barrier();
     share_value(KEYS_BASE);
     barrier();
-    fetch_value(batch, head, first_key + COLUMNS);
+    fetch_value(batch, head, first_key + KEY_STRIDE);
     [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
       [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] *= rescale[r];
     }
@@ -87,8 +88,12 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
     [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
       const vec4 result = outputs[r][v] * normalizer(head, sum[0][r], largest[r]);
       if (query + r < QUERIES && (v * LANES + lane) * 4 < VALUE_SIZE) {
-        store(batch, query + r, head, v * LANES + lane, float[](result.x, result.y, result.z, result.w));
+        store(batch, (query + r) * KEY_SPLITS + key_split, head, v * LANES + lane, float[](result.x, result.y, result.z, result.w));
       }
+    }
+    if (KEY_SPLITS > 1 && lane == 0 && query + r < QUERIES) {
+      const float weight = largest[r] + exact_log(sum[0][r]);
+      store(batch, (query + r) * KEY_SPLITS + key_split, head, REAL_VALUE_VECTORS, float[](weight, 0, 0, 0));
     }
   }
 {% endblock %}

@@ -1,6 +1,6 @@
-{# Flash attention for a single query. A few lanes share each key, with 8 of its elements each, so a workgroup
-   has many slots that walk the keys side by side; they meet in the end. SPLITS workgroups take turns along the
-   keys, and then each also stores the logarithm of its weight, for the lowering to combine them by. #}
+{# Flash attention with a workgroup for each query. A few lanes share each key, with 8 of its elements each, so a workgroup
+   has many slots that walk the keys side by side; they meet in the end. KEY_SPLITS workgroups take turns along the
+   keys, and then each also stores the logarithm of its weight, for a later kernel to join them by. #}
 {% extends "kernel.glsl" %}
 {% import "combine.glsl" as combine %}
 {% block declarations %}
@@ -19,9 +19,10 @@
 {% block main %}
   const int lane = umod(thread, LANES), slot = udiv(thread, LANES), teams = HEADS / {{ heads }};
   const int first_head = umod(group, teams) * {{ heads }};
-  const int split = umod(udiv(group, teams), SPLITS), batch = udiv(group, teams * SPLITS);
+  const int result_row = umod(udiv(group, teams), QUERIES * KEY_SPLITS), batch = udiv(group, teams * QUERIES * KEY_SPLITS);
+  const int query = udiv(result_row, KEY_SPLITS), split = umod(result_row, KEY_SPLITS);
   start_attention();
-  const int end = end_of_keys(0);
+  const int end = end_of_keys(query);
 {% if has_newest %}
   int newest[1];
   load_newest_row(0, newest);
@@ -30,10 +31,10 @@
   // The last of `totals` is the sum of the weights.
 {% for head in range(heads) %}
   float query{{ head }}[8], totals{{ head }}[9] = float[](0, 0, 0, 0, 0, 0, 0, 0, 0), largest{{ head }} = -INFINITY;
-  load_query(batch, first_head + {{ head }}, 0, min(lane, KEY_VECTORS - 1), query{{ head }});
+  load_query(batch, first_head + {{ head }}, query, min(lane, KEY_VECTORS - 1), query{{ head }});
 {% endfor %}
 
-  for (int first = start_of_keys(0) + split * SLOTS * DEPTH; first < end; first += SPLITS * SLOTS * DEPTH) {
+  for (int first = start_of_keys(query) + split * SLOTS * DEPTH; first < end; first += KEY_SPLITS * SLOTS * DEPTH) {
     float keys[DEPTH][8], values[DEPTH][8], s[DEPTH], bias[1] = float[](0.0);
 {% for j in range(depth) %}
     load_key(batch, first_head, min(first + {{ j }} * SLOTS + slot, end - 1), min(lane, KEY_VECTORS - 1), keys[{{ j }}]);
@@ -63,7 +64,7 @@
       EACH_KEY {
         const int key = first + j * SLOTS + slot;
 {% if has_bias %}
-        load_bias(batch, first_head + {{ head }}, 0, min(key, end - 1), bias);
+        load_bias(batch, first_head + {{ head }}, query, min(key, end - 1), bias);
 {% endif %}
         s[j] = key < end ? score(s[j]) + bias[0] : -INFINITY;
         largest = max(largest, s[j]);
@@ -89,10 +90,10 @@
     sum_slots(totals{{ head }});
     const float share = normalizer(first_head + {{ head }}, totals{{ head }}[8], largest[0]);
     EACH_ELEMENT result[i] = totals{{ head }}[i] * share;
-    if (slot == 0 && lane < VALUE_VECTORS) store(batch, split, first_head + {{ head }}, lane, result);
-    if (SPLITS > 1 && thread == 0) {
+    if (slot == 0 && lane < VALUE_VECTORS) store(batch, result_row, first_head + {{ head }}, lane, result);
+    if (KEY_SPLITS > 1 && thread == 0) {
       EACH_ELEMENT result[i] = largest[0] + exact_log(totals{{ head }}[8]);
-      store(batch, split, first_head + {{ head }}, VALUE_VECTORS, result);
+      store(batch, result_row, first_head + {{ head }}, VALUE_VECTORS, result);
     }
   }
 {% endfor %}

@@ -33,7 +33,12 @@
 
 layout(local_size_x = {{ threads }}) in;
 // The runtime slices a grid that is too large or too slow for one dispatch.
-layout(push_constant) uniform Slice { int first_group; };
+layout(push_constant) uniform Pushed {
+  int first_group;
+{% for number in pushed_numbers %}
+  layout(offset = {{ 4 + 4 * number }}) int pushed_size{{ number }};
+{% endfor %}
+};
 
 {% include "math.glsl" %}
 {% if "float64" in features %}

@@ -50,24 +50,27 @@ int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row)
 {% include "matmul_moments.glsl" %}
 {% endif %}
 
-// Rows past the edge repeat the last one; their results are never stored.
+// Loads past an edge repeat the last. Such rows' results are never stored, and such columns are shared as zeros.
 void fetch(int batch, int first_m, int first_n, int step, out uvec4 a[LOADS_A], out uvec4 b[LOADS_B]) {
-  const int row = udiv(thread, STEP_VECTORS), k = step * STEP_VECTORS + umod(thread, STEP_VECTORS);
-  const bool is_inside = K_VECTORS % STEP_VECTORS == 0 || k < K_VECTORS;
+  const int row = udiv(thread, STEP_VECTORS), wanted = step * STEP_VECTORS + umod(thread, STEP_VECTORS);
+  const int k = K_VECTORS % STEP_VECTORS == 0 ? wanted : min(wanted, K_VECTORS - 1);
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
     const int m = min(first_m + min(row + i * LOAD_ROWS, TILE_M - 1), M - 1);
-    a[i] = is_inside ? load_a(batch, m, k) : uvec4(0);
+    a[i] = load_a(batch, m, k);
   }
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
     const int n = min(first_n + min(row + i * LOAD_ROWS, TILE_N - 1), N - 1);
-    b[i] = is_inside ? load_b(batch, n, k) : uvec4(0);
+    b[i] = load_b(batch, n, k);
   }
 }
 
 void share(int step, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   const int row = udiv(thread, STEP_VECTORS), k = umod(thread, STEP_VECTORS);
+  const bool is_inside = K_VECTORS % STEP_VECTORS == 0 || step * STEP_VECTORS + k < K_VECTORS;
+  [[unroll]] for (int i = 0; i < LOADS_A; i++) a[i] = is_inside ? finish_load_a(a[i]) : uvec4(0);
+  [[unroll]] for (int i = 0; i < LOADS_B; i++) b[i] = is_inside ? finish_load_b(b[i]) : uvec4(0);
 {% if normalizes %}
-  if (is_centring && step * STEP_VECTORS + k < K_VECTORS) {
+  if (is_centring && is_inside) {
     [[unroll]] for (int i = 0; i < LOADS_A; i++) a[i] = centred(a[i], row + i * LOAD_ROWS);
   }
 {% endif %}
@@ -93,6 +96,9 @@ void multiply_tile(int batch, int first_m, int first_n) {
   if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, a{{ slot }}, b{{ slot }});
 {% endfor %}
   clear();
+{% if normalizes %}
+  clear_moments();
+{% endif %}
   for (int step = 0; step < steps;) {
 {% for slot in range(depth) %}
     if (steps % DEPTH == 0 || step < steps) {
@@ -137,10 +143,14 @@ void store_results(int batch, int first_m, int first_n, int pass, int round) {
   const int first_n = (M < N ? udiv(place, tiles_m) : umod(place, tiles_n)) * TILE_N;
 
 {% if normalizes %}
-  for (;; is_centring = true) {
-    clear_moments();
+  // As a loop, the rare second round would cost the first 5%.
+  if (thread == 0) needs_centring = false;
+  multiply_tile(batch, first_m, first_n);
+  settle_moments();
+  [[dont_flatten]] if (needs_centring) {
+    is_centring = true;
     multiply_tile(batch, first_m, first_n);
-    if (settle_moments()) break;
+    settle_moments();
   }
 {% else %}
   multiply_tile(batch, first_m, first_n);

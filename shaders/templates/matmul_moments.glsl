@@ -11,7 +11,6 @@ shared bool needs_centring;
 
 void clear_moments() {
   [[unroll]] for (int i = 0; i < LOADS_A; i++) moments[i] = vec2(0.0);
-  if (thread == 0 && !is_centring) needs_centring = false;
 }
 
 uvec4 centred(uvec4 halves, int row) {
@@ -30,8 +29,8 @@ void add_moments(int load, uvec4 halves) {
   }
 }
 
-// Fills row_scales, and says whether the products can be trusted.
-bool settle_moments() {
+// Fills row_scales, and sets needs_centring if the products cannot be trusted.
+void settle_moments() {
   const int k = umod(thread, STEP_VECTORS);
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
     [[unroll]] for (int distance = 1; distance < NEIGHBOURS; distance *= 2) {
@@ -52,5 +51,4 @@ bool settle_moments() {
     if (is_off_centre) needs_centring = true;
   }
   barrier();
-  return is_centring || !needs_centring;
 }

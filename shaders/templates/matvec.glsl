@@ -1,13 +1,17 @@
-{# One vector times one matrix, or two whose results meet in the epilogue (a gate). With an RMS norm, the sum
-   of squares is gathered beside the products, and scales them in the end. #}
+{# A few vectors times one matrix, or two whose results meet in the epilogue (a gate). A team of LANES threads
+   reads ROWS rows of each matrix once, for VECTORS vectors. With an RMS norm, each vector's sum of squares is
+   gathered beside its products, and scales them in the end. #}
 {% extends "kernel.glsl" %}
 {% import "combine.glsl" as combine %}
 {% set parts = range(is_scaled | length) %}
-{% set squares = rows * (parts | length) %}
+{% set products = rows * (parts | length) %}
+{% set sums_each = products + is_normed %}
+
 {% block declarations %}
 #define ROWS {{ rows }}
+#define VECTORS {{ vectors }}
 #define LANES {{ lanes }}
-#define SUMS {{ squares + is_normed }}
+#define SUMS {{ vectors * sums_each }}
 {{ combine.define("sum_lanes", "float", "SUMS", lanes, 1, "a + b", shuffle_span, only_first=true) }}
 
 float dot_product(float a[WIDTH], float b[WIDTH]) {
@@ -16,43 +20,57 @@ float dot_product(float a[WIDTH], float b[WIDTH]) {
   return sum;
 }
 
-// Threads past an edge repeat the last step or row. With no branch, the loads of all rounds overlap.
-void accumulate(int batch, int first_row, int wanted, inout float sums[SUMS]) {
+// Threads past an edge repeat the last step, vector or row. With no branch, the loads of all rounds overlap.
+void accumulate(int batch, int first_vector, int first_row, int wanted, inout float sums[SUMS]) {
   const int step = min(wanted, STEPS - 1);
   const bool counts = STEPS % ({{ unrolled }} * LANES) == 0 || wanted < STEPS;
-  float x[WIDTH], w[WIDTH], scale[1] = float[](1.0);
-  load_vector(batch, 0, step, x);
+  float w[WIDTH], scale[1];
+{% for v in range(vectors) %}
+  float x{{ v }}[WIDTH];
+  load_vector(batch, min(first_vector + {{ v }}, M - 1), step, x{{ v }});
+{% endfor %}
 {% for part in parts %}
 {% for row in range(rows) %}
   load_weights{{ part }}(batch, min(first_row + {{ row }}, N - 1), step, w);
 {% if is_scaled[part] %}
   load_scale{{ part }}(batch, min(first_row + {{ row }}, N - 1), step, scale);
 {% endif %}
-  sums[{{ part * rows + row }}] += mix(0.0, dot_product(x, w){{ " * scale[0]" if is_scaled[part] else "" }}, counts);
+{% for v in range(vectors) %}
+  sums[{{ v * sums_each + part * rows + row }}] += mix(0.0, dot_product(x{{ v }}, w){{ " * scale[0]" if is_scaled[part] else "" }}, counts);
 {% endfor %}
 {% endfor %}
-{% if is_normed %}
-  load_normed(batch, 0, step, x);
-  sums[{{ squares }}] += mix(0.0, dot_product(x, x), counts);
-{% endif %}
+{% endfor %}
+{% for v in range(vectors) if is_normed %}
+  load_unnormalized(batch, min(first_vector + {{ v }}, M - 1), step, x{{ v }});
+  sums[{{ v * sums_each + products }}] += mix(0.0, dot_product(x{{ v }}, x{{ v }}), counts);
+{% endfor %}
 }
 {% endblock %}
 
 {% block main %}
   const int lane = umod(thread, LANES), team = group * (THREADS / LANES) + udiv(thread, LANES);
-  const int teams = ceil_div(N, ROWS), batch = min(udiv(team, teams), BATCH - 1), first_row = umod(team, teams) * ROWS;
+  // Neighbouring teams share their rows, so that those leave main memory once.
+  const int vector_blocks = ceil_div(M, VECTORS), row_blocks = ceil_div(N, ROWS);
+  const int first_vector = umod(team, vector_blocks) * VECTORS;
+  const int first_row = umod(udiv(team, vector_blocks), row_blocks) * ROWS;
+  const int batch = udiv(team, vector_blocks * row_blocks);
   float sums[SUMS];
   [[unroll]] for (int i = 0; i < SUMS; i++) sums[i] = 0.0;
   for (int first = 0; first < STEPS; first += {{ unrolled }} * LANES) {
 {% for round in range(unrolled) %}
-    accumulate(batch, first_row, first + {{ round }} * LANES + lane, sums);
+    accumulate(min(batch, BATCH - 1), first_vector, first_row, first + {{ round }} * LANES + lane, sums);
 {% endfor %}
   }
   sum_lanes(sums);
-  if (lane != 0 || team >= BATCH * teams) return;
+  if (lane != 0 || batch >= BATCH) return;
 
-  const float scale = {{ "inversesqrt(sums[%d] / float(STEPS * WIDTH) + EPSILON)" % squares if is_normed else "1.0" }};
-  float results[{{ parts | length }}][ROWS];
-  [[unroll]] for (int i = 0; i < {{ squares }}; i++) results[i / ROWS][i % ROWS] = sums[i] * scale;
-  store(batch, 0, udiv(first_row, ROWS){% for part in parts %}, results[{{ part }}]{% endfor %});
+  float results[{{ parts | length }}][ROWS], scale = 1.0;
+{% for v in range(vectors) %}
+  if (first_vector + {{ v }} >= M) return;
+{% if is_normed %}
+  scale = inversesqrt(sums[{{ v * sums_each + products }}] / float(STEPS * WIDTH) + EPSILON);
+{% endif %}
+  [[unroll]] for (int i = 0; i < {{ products }}; i++) results[i / ROWS][i % ROWS] = sums[{{ v * sums_each }} + i] * scale;
+  store(batch, first_vector + {{ v }}, udiv(first_row, ROWS){% for part in parts %}, results[{{ part }}]{% endfor %});
+{% endfor %}
 {% endblock %}

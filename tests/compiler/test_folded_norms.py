@@ -23,7 +23,7 @@ def stack(width=40, **options):
 
 
 def folds(traced):
-    return any("normalized_linear" in dispatch.label for dispatch in traced.plan().dispatches)
+    return any(getattr(k.primitive, "divides_by_deviation", False) for wave in traced.planner().waves for k in wave)
 
 
 def check_folded(traced, *also, **options):

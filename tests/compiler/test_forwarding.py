@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from support import Traced, assert_matches, device_target
-from vkdelegate.compiler.ir.primitives import Scatter, VectorAttention
-from vkdelegate.compiler.planner import Planner
+from vkdelegate.compiler.ir.primitives import Attention, Scatter
 from vkdelegate.shaders.variants import supported_variants
 
 ROWS = 1101  # enough to be split between workgroups, with a ragged end
@@ -45,8 +44,8 @@ def check_steps(model, traced, **options):
 
 
 def waits_for_the_cache(traced):
-    roots = [type(kernel.root.tensor) for wave in Planner(traced.graph, device_target()).waves for kernel in wave]
-    return roots.index(Scatter) < roots.index(VectorAttention)
+    roots = [type(kernel.root.tensor) for wave in traced.planner().waves for kernel in wave]
+    return roots.index(Scatter) < roots.index(Attention)
 
 
 @pytest.mark.parametrize(

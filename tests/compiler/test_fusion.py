@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import Traced, check, device_target, minimum_target
-from vkdelegate.compiler.ir.scalar import walk
-from vkdelegate.compiler.planner import Planner
+from support import Traced, check, minimum_target
+from vkdelegate.compiler.ir.expressions import walk
 from vkdelegate.serialization.dtypes import DTYPES
 from vkdelegate.serialization.plan import Role
 from vkdelegate.serialization.symbolic import Expr
@@ -35,7 +34,7 @@ class Residual(nn.Module):
 
 
 def families(traced):
-    return [name.partition("_")[0] for name in traced.kernels()]
+    return [name.partition("_")[0].replace("matvec", "matmul") for name in traced.kernels()]
 
 
 def test_a_transformer_block_is_nine_dispatches_with_q_k_and_v_side_by_side():
@@ -127,7 +126,7 @@ def test_a_chain_of_views_is_stored_before_its_indices_outgrow_their_limits(shap
         return x
 
     traced = Traced(model, torch.arange(shape[0] * shape[1], dtype=torch.int32).view(shape))
-    kernels = [kernel for wave in Planner(traced.graph, device_target()).waves for kernel in wave]
+    kernels = [kernel for wave in traced.planner().waves for kernel in wave]
     indices = [dim for kernel in kernels for node in walk(*(w.value for w in kernel.writes)) for dim in node.dims]
     assert max(dim.length for dim in indices if isinstance(dim, Expr)) < 500
     traced.check()

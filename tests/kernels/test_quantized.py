@@ -10,6 +10,7 @@ from support import (
     TOLERANCE,
     Traced,
     assert_matches,
+    check_templates,
     device_target,
     exported_bytes,
     minimum_target,
@@ -53,6 +54,16 @@ def test_recipe_at_1_7_and_500_rows(recipe):
 @pytest.mark.parametrize("recipe", quick(["int4", "8da4w"], "int4"))
 def test_recipe_in_fp16(recipe):
     check_rows(quantized(nn.Sequential(nn.Linear(96, 37)), recipe), "fp16")
+
+
+@pytest.mark.parametrize("recipe", ["int8", "int4"])
+def test_weights_alone_are_decoded_by_every_template_in_fp16(recipe, needs_matrix_units):
+    model, x = quantized(nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 37)), recipe), torch.randn(7, 64)
+    check_templates(model, x, precision="fp16")
+    assert (
+        "matmul_cooperative" in Traced(model, torch.randn(500, 64), precision="fp16").kernels()
+        or not needs_matrix_units
+    )
 
 
 @pytest.mark.parametrize("recipe", quick(["8da4w", "8da8w"], "8da4w"))

@@ -1,4 +1,4 @@
-"""The default kernels over awkward shapes, in both precisions."""
+"""Kernels over awkward shapes, in both precisions."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from support import check
+from support import check, check_templates, quick
 
 both_precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -14,7 +14,7 @@ both_precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @both_precisions
 @pytest.mark.parametrize("m,n,k", [(1, 1, 1), (3, 3, 3), (1, 70, 129), (33, 1, 65), (65, 129, 17), (5, 9, 20000)])
 def test_linear(m, n, k, precision):
-    check(nn.Linear(k, n), torch.randn(m, k), precision=precision)
+    check_templates(nn.Linear(k, n), torch.randn(m, k), precision=precision)
 
 
 @both_precisions
@@ -22,7 +22,7 @@ def test_products_of_computed_and_transposed_operands(precision):
     def products(a, b, w):
         return a @ b, F.linear(a, w)
 
-    check(products, torch.randn(2, 3, 9, 13), torch.randn(3, 13, 7), torch.randn(5, 13), precision=precision)
+    check_templates(products, torch.randn(2, 3, 9, 13), torch.randn(3, 13, 7), torch.randn(5, 13), precision=precision)
 
 
 CONVOLUTIONS = {
@@ -43,7 +43,7 @@ CONVOLUTIONS = {
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(name, precision):
     layer, shape = CONVOLUTIONS[name]
-    check(layer(), torch.randn(shape), precision=precision)
+    check_templates(layer(), torch.randn(shape), precision=precision)
 
 
 ATTENTIONS = {
@@ -53,15 +53,18 @@ ATTENTIONS = {
     "one query": ((1, 6, 1, 20), (1, 2, 301, 20), {"enable_gqa": True}),
     "no heads": ((9, 8), (11, 8), {}),
     "wide heads": ((1, 2, 9, 136), (1, 2, 9, 136), {"is_causal": True}),
+    "widest heads": ((1, 1, 19, 256), (1, 1, 21, 256), {}),
+    "few queries of many keys": ((2, 4, 3, 12), (2, 2, 1101, 12), {"enable_gqa": True}),
+    "splits that see no key": ((1, 1, 5, 8), (1, 1, 1101, 8), {"is_causal": True}),
 }
 
 
 @both_precisions
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", quick(ATTENTIONS, *ATTENTIONS.keys() - {"widest heads"}))
 def test_attention(name, precision):
     query, key, options = ATTENTIONS[name]
     inputs = torch.randn(query), torch.randn(key), torch.randn(key)
-    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options), *inputs, precision=precision)
+    check_templates(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options), *inputs, precision=precision)
 
 
 @both_precisions
@@ -76,7 +79,9 @@ def test_attention_with_a_dynamic_length_and_a_padding_mask(precision):
         return torch.randn(2, 2, length, 16), keep
 
     length = Dim("length", max=100)
-    check(attend, *inputs(17), precision=precision, dynamic=({2: length}, {1: length}), also=[inputs(1), inputs(100)])
+    check_templates(
+        attend, *inputs(17), precision=precision, dynamic=({2: length}, {1: length}), also=[inputs(1), inputs(100)]
+    )
 
 
 @both_precisions

@@ -24,7 +24,7 @@ from vkdelegate.backend import ExportError
 from vkdelegate.backend.decoder import cached_attention, capture_decoder
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.settings import Settings
-from vkdelegate.compiler.passes.special_cases import single_step
+from vkdelegate.compiler.cases import cases_of
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime import InputError, generate, load
 from vkdelegate.serialization.pte import ProgramFile
@@ -159,7 +159,7 @@ def test_a_decoder_layer_is_five_waves_and_touches_one_slot_of_its_cache():
     def step(layers):
         model = random_model(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": layers}))
         graph = direct_graph(decompose(capture_decoder(model, 1000, 8, "fp32")), Settings()).graph
-        return Planner(single_step(graph), device_target())
+        return Planner(cases_of(graph, device_target())[0], device_target())
 
     two, three = step(2), step(3)
     assert len(three.waves) - len(two.waves) == 5

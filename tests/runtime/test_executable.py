@@ -13,8 +13,10 @@ from torch import nn
 
 from support import Traced, exported_bytes
 from vkdelegate.runtime import DeviceError, load
-from vkdelegate.runtime.execution import executable, launches, loans, transfers, weights
+from vkdelegate.runtime.execution import executable, loans, transfers, weights, workspace
 from vkdelegate.runtime.vulkan import memory
+from vkdelegate.runtime.vulkan.device import open_device
+from vkdelegate.serialization.gpu_families import GpuFamily
 
 
 def model():
@@ -30,7 +32,7 @@ def discrete_memory(monkeypatch):
             return [replace(region, host=np.empty(0, np.uint8)) for region in regions]
         return [replace(region, is_on_device=False) for region in regions]
 
-    for module in (executable, weights):
+    for module in (workspace, weights):
         monkeypatch.setattr(module, "allocate", allocate)
     monkeypatch.setattr(weights, "is_unified", lambda device: False)
     monkeypatch.setattr(executable, "_LARGEST_DIRECT_OUTPUT", 0)
@@ -38,8 +40,7 @@ def discrete_memory(monkeypatch):
 
 def test_staged_transfers_and_split_submissions(discrete_memory, monkeypatch):
     monkeypatch.setattr(transfers, "_STAGING_BYTES", 4096)
-    monkeypatch.setattr(launches, "_WORK_PER_SUBMISSION", {})
-    monkeypatch.setattr(launches, "_WORK_PER_SUBMISSION_ELSEWHERE", 50_000)
+    monkeypatch.setattr(open_device().adapter, "family", GpuFamily(work_per_submission=50_000))
     Traced(model(), torch.randn(50, 40)).check((torch.randn(50, 40),))
 
 

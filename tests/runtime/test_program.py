@@ -46,11 +46,14 @@ def check_run(program, model, length):
     assert_matches(program.run(*map(to_numpy, inputs)), model(*inputs))
 
 
-def test_a_new_size_compiles_and_creates_nothing(program, tagger, monkeypatch):
+def test_a_new_size_compiles_nothing_and_a_known_one_is_only_replayed(program, tagger, monkeypatch):
     monkeypatch.setattr(Toolchain, "compile", None)
-    for name in ("vkCreateComputePipelines", "vkAllocateMemory", "vkBeginCommandBuffer"):
+    for name in ("vkCreateComputePipelines", "vkAllocateMemory"):
         monkeypatch.setattr(api(), name, None)
-    for length in (17, 1, 64, 17):
+    for length in (17, 1, 64):
+        check_run(program, tagger[0], length)
+    monkeypatch.setattr(api(), "vkBeginCommandBuffer", None)
+    for length in (1, 17, 64):
         check_run(program, tagger[0], length)
 
 

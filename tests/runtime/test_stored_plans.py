@@ -43,10 +43,12 @@ def test_the_best_stored_plan_that_fits_runs_without_a_compiler(without_compiler
     assert list(stored) == ["minimum", "mali-valhall", "my board"]
 
     without_compiler()
-    assert plans_for(payload_of(data), device, Options(), {}) == stored["my board"]
-    assert plans_for(payload_of(data), PROFILES["mali-valhall"], Options(), {}) == stored["mali-valhall"]
-    assert plans_for(payload_of(data), PROFILES["adreno"], Options(), {}) == stored["minimum"]
-    *_, fitted = plans_for(payload_of(data), replace(PROFILES["adreno"], features=("special_floats",)), Options(), {})
+    assert plans_for(payload_of(data), device, Options(), {}).plans == stored["my board"]
+    assert plans_for(payload_of(data), PROFILES["mali-valhall"], Options(), {}).plans == stored["mali-valhall"]
+    assert plans_for(payload_of(data), PROFILES["adreno"], Options(), {}).plans == stored["minimum"]
+    *_, fitted = plans_for(
+        payload_of(data), replace(PROFILES["adreno"], features=("special_floats",)), Options(), {}
+    ).plans
     assert all(reflect(shader.spirv).features == {"special_floats"} for shader in fitted.shaders)
     with pytest.raises(ToolchainError, match=r"'minimum' needs \d+ buffers in one shader.* apt install glslang-tools"):
         plans_for(payload_of(data), replace(device, max_bindings=2), Options(), {})

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from vkdelegate.compiler.ir.scalar import Index
+from vkdelegate.compiler.ir.positions import Index
 from vkdelegate.serialization import postfix
 from vkdelegate.serialization.symbolic import Symbol, at_least, bounds, evaluate, maximum, minimum
 

@@ -94,7 +94,7 @@ def test_tuned_winners_reach_later_loads_through_the_cache_and_the_file(small_mo
         return [1 / (1 + seen.index(plan)) for _ in measure(plan, *rest)]
 
     monkeypatch.setattr(tuning, "time_dispatches", time_dispatches)
-    monkeypatch.setattr(tuning, "time_whole_plan", lambda plan, _: 0.5 if seen and plan is not seen[0] else 1.0)
+    monkeypatch.setattr(tuning, "time_whole_plan", lambda plan, *_: 0.5 if seen and plan is not seen[0] else 1.0)
     monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path / "cache"))
     before = kernels(path)
     result = report("tune", path, "--quick", "-o", tmp_path / "tuned.pte")

@@ -6,10 +6,13 @@ from typing import Annotated
 
 import typer
 
+from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console
 from vkdelegate.tools.commands import common
 from vkdelegate.tools.summary import MethodSummary
+
+_ONE_TOKEN = {"": [1, 1]}
 
 
 class Task(str, Enum):
@@ -33,6 +36,9 @@ def export(
     length: Annotated[
         int | None, typer.Option(min=1, help="The most tokens, an image's side or a sound's length.")
     ] = None,
+    typical_shape: Annotated[
+        list[str] | None, typer.Option(help="Give this shape a plan of its own: 1x128, or NAME=1x128,NAME=1x64.")
+    ] = None,
     target: Annotated[list[str] | None, typer.Option(help=f"Also store a plan for {common.TARGET_NAMES}.")] = None,
     storage: common.Storage = None,
     compiler: common.Compiler = None,
@@ -47,10 +53,19 @@ def export(
 
         import_files(plugins or ())
         kind = common.storage_kind(storage) or "buffer"
-        settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or ())
+        shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task is not None)]
+        settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or (), shapes)
         request = Request(source, task is not None, batch, length, quantize.value if quantize else None)
         export_source(request, output, settings, progress)
     _report_file(ProgramFile(output), as_json, is_brief=True)
+
+
+def _parse_shapes(text: str) -> dict[str, list[int]]:
+    items = (item.rpartition("=") for item in text.split(","))
+    try:
+        return {name.strip(): [int(size) for size in shape.lower().split("x")] for name, _, shape in items}
+    except ValueError as error:
+        raise InputError(f"--typical-shape takes sizes such as 1x128 or input_ids=1x128, but is '{text}'") from error
 
 
 def inspect(model: common.Model, as_json: common.Json = False) -> None:

@@ -1,6 +1,6 @@
 """`tune`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +11,9 @@ from vkdelegate.runtime.plans import remember_winners
 from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.files import atomic_write
-from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.tuning import APPENDIX_ENTRY, Winners, decode_tuning, encode_tuning
 from vkdelegate.tools import console
-from vkdelegate.tools.arrays import made_up_inputs
 from vkdelegate.tools.commands import common
 
 
@@ -32,7 +30,7 @@ def tune(
     as_json: common.Json = False,
 ) -> None:
     """Time each kernel's candidates on this device, and keep the winners in the cache for later loads."""
-    from vkdelegate.compiler.passes.special_cases import single_step
+    from vkdelegate.compiler.cases import cases_of
     from vkdelegate.tools.tuning import Tuner
     from vkdelegate.tools.workbench import open_bench
 
@@ -46,9 +44,8 @@ def tune(
         for payload in {payload.identity: payload for payload in payloads}.values():
             bench.session.add_constants(payload)
             graph, winners = payload.graph(), dict[str, str]()
-            for part in filter(None, (graph, single_step(graph))):
-                inputs = made_up_inputs([Parameter(v.name, v.dtype, v.shape, v.equals) for v in part.inputs])
-                results.append(Tuner(bench, part, inputs).tune(3 if quick else None, 0.1 if quick else 0.6, progress))
+            for case in cases_of(replace(graph, may_be_zero=()), bench.target):
+                results.append(Tuner(bench, case).tune(3 if quick else None, 0.1 if quick else 0.6, progress))
                 winners |= results[-1].winners
             remember_winners(payload, name, winners)
     if output:

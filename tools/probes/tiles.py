@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vkdelegate.compiler.kernels import family_of
+from vkdelegate.compiler.kernels.families import candidates
 from vkdelegate.runtime.execution.timing import time_whole_plan
 from vkdelegate.tools import workloads
 from vkdelegate.tools.probes.rig import Measurement, Rig, timed
@@ -18,14 +18,17 @@ def _sweep(
     with open_bench(workload.weights.__getitem__, replace(rig.options, progress=None)) as bench:
         planner = bench.planner(workload.graph)
         job = next(planner.jobs(planner.waves[-1:]))
-        candidates = family_of(job.kernel).candidates(job)
-        firsts = {variant.template: variant for variant in reversed(candidates)}
-        for variant in [v for v in candidates if not rig.is_quick or v in firsts.values()][:most]:
+        ranked = list(candidates(job))
+        firsts = {variant.template: variant for variant in reversed(ranked)}
+        for variant in [v for v in ranked if not rig.is_quick or v in firsts.values()][:most]:
             executable = bench.executable(planner, forcing(variant))
             is_right = (
                 distance(executable.run(workload.inputs)[0], expected) <= TOLERANCES["fp16" if is_half else "fp32"]
             )
-            seconds, last = time_whole_plan(executable, rig.seconds, rig.timer), executable.plan.dispatches[-1]
+            seconds, last = (
+                time_whole_plan(executable, workload.inputs, rig.seconds, rig.timer),
+                executable.plan.dispatches[-1],
+            )
             moved, operations = (last.traffic, 0) if unit == "GB/s" else (0, last.flops)
             yield timed(f"{name}: {variant}", seconds, is_right, moved, operations, unit)
 

@@ -81,7 +81,7 @@ class _Position:
     offset: Dim = 0
 
 
-class Translator:
+class BlobTranslator:
     """`sizes` has each tensor input's shape and each size input's value. Without it, shapes are as recorded."""
 
     def __init__(self, blob: Blob, name: str, sizes: Mapping[int, Any] | None) -> None:

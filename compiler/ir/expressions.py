@@ -1,28 +1,27 @@
-"""Immutable expressions for one element of a tensor."""
+"""Tensors, and the immutable expressions for their elements. Each kind refers to the other."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, ITEMSIZE, NUMPY_DTYPES
+from vkdelegate.compiler.ir.positions import Index, Mask, axes, bind_axes, simplify_mask
+from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE, NUMPY_DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
-from vkdelegate.serialization.plan import INDEX_FAULT
-from vkdelegate.serialization.symbolic import Atom, Dim, Expr, at_least, atoms, replace, upper
+from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import Atom, Dim, Expr, Shape, atoms, product, replace, upper
 from vkdelegate.shaders.operations import PREDICATES, spelling
 
-if TYPE_CHECKING:
-    from vkdelegate.compiler.ir.primitives import Tensor
-
 Number: TypeAlias = bool | int | float
-Mask: TypeAlias = tuple[Expr, ...]  # true where every entry is at least 0
 
 
 _instances: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
@@ -38,25 +37,6 @@ class Interned(type):
         if instance is None:
             instance = _instances[key] = super().__call__(*arguments)
         return instance
-
-
-class Index(Atom):
-    """A position along an axis of `size` elements."""
-
-    def __init__(self, name: str, size: Dim) -> None:
-        self.name, self.size = name, size
-        self.key = f"{name}<{size.key if isinstance(size, Expr) else size}>"
-        self.low, self.high = 0, max(upper(size) - 1, 0)
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def ceiling(self) -> Dim:
-        return self.size - 1
-
-
-def position(name: str, size: Dim) -> Dim:
-    return 0 if size == 1 else Index(name, size).expr
 
 
 class Lookup(Atom):
@@ -240,10 +220,122 @@ class Result(Scalar):
         return (RESULT_AXIS.expr,)
 
 
+@dataclass(frozen=True)
+class Field:
+    """A value for each position of `shape`, as an expression in `axes(shape)`."""
+
+    shape: Shape
+    body: Scalar
+
+    def at(self, index: Sequence[Dim], mask: Mask = ()) -> Scalar:
+        return rewrite(self.body, bind_axes(self.shape, index), mask)
+
+
+class Purpose(Enum):
+    """Why a tensor has to reach memory, if it does."""
+
+    VALUE = auto()  # the compiler decides
+    ROWS = auto()  # a kernel reads it in aligned vectors along the last axis, so it is copied if it has to be
+    NIBBLES = auto()  # a constant of int8 values from -8 to 7, which is stored two to a byte
+    STORED = auto()  # the same, but it is not rounded to half just for that
+    # The rest are stored by every run, densely and in their own dtypes.
+    KEPT = auto()
+    OUTPUT = auto()
+    TAP = auto()  # an output that only observes: it is computed from what is stored anyway, in a kernel of its own
+    CHECK = auto()  # nothing reads it, but it may fail the run
+    UPDATE = auto()  # it is written over the tensor's `state`
+
+    @property
+    def is_result(self) -> bool:
+        return self in (Purpose.OUTPUT, Purpose.TAP, Purpose.CHECK, Purpose.UPDATE)
+
+    @property
+    def is_kept(self) -> bool:
+        return self is Purpose.KEPT or self.is_result
+
+
+class InternedRecord(type):
+    """Like `Interned`, for classes that are made with keywords and defaults."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        made = super().__call__(*arguments, **keywords)
+        return _instances.setdefault((cls, *vars(made).values()), made)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(metaclass=InternedRecord):
+    """A node of the DAG. Its kinds are in primitives.py, and each attribute that is a `Field` is an operand."""
+
+    shape: Shape
+    dtype: str
+    _: KW_ONLY
+    purpose: Purpose = Purpose.VALUE
+    state: Value | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def numel(self) -> Dim:
+        return product(self.shape)
+
+    @cached_property
+    def operands(self) -> dict[str, Field]:
+        """Everything that it is computed from, by name."""
+        attributes = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        return {name: value for name, value in attributes.items() if isinstance(value, Field)}
+
+    def with_operands(self: SomeTensor, change: Callable[[Field], Field]) -> SomeTensor:
+        changed: dict[str, Any] = {name: change(operand) for name, operand in self.operands.items()}
+        return dataclasses.replace(self, **changed)
+
+    @property
+    def bodies(self) -> list[Scalar]:
+        return [operand.body for operand in self.operands.values()]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tensors_read(self.operands.values())
+
+    @property
+    def field(self) -> Field:
+        return Field(self.shape, self[axes(self.shape)])
+
+    @property
+    def sole_value(self) -> Const | None:
+        """If every element is the same constant."""
+        return None
+
+    def __getitem__(self, index: Sequence[Dim]) -> Scalar:
+        assert len(index) == self.rank, f"{len(index)} indices for {self}"
+        if self.numel == 0:
+            return constant(0, self.dtype)
+        # The edge dialect turns numbers into tensors; lowerings should still see them as numbers.
+        if (sole := self.sole_value) is not None:
+            return sole
+        return Load(self.dtype, self, tuple(0 if size == 1 else at for at, size in zip(index, self.shape)), ())
+
+    def checked(self, index: Sequence[Dim]) -> Scalar:
+        """Like indexing, but positions read from data are checked even if the element does not vary with them."""
+        lookups = sorted({atom for at in index for atom in atoms(at) if isinstance(atom, Lookup)}, key=repr)
+        return Op(self.dtype, "after", (*(lookup.source for lookup in lookups), self[index]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}<{self.dtype}{list(self.shape)}>"
+
+
+SomeTensor = TypeVar("SomeTensor", bound=Tensor)
+
+
 def indices_of(dim: Dim) -> frozenset[Atom]:
     """The axes that `dim` varies with, directly or through data."""
     found = [atom.source.indices if isinstance(atom, Lookup) else {atom} for atom in atoms(dim)]
     return frozenset(atom for group in found for atom in group if isinstance(atom, Index))
+
+
+def _has_lookup(dim: Dim) -> bool:
+    return any(isinstance(atom, Lookup) for atom in atoms(dim))
 
 
 def constant(value: Number, dtype: str) -> Const:
@@ -256,16 +348,6 @@ def constant(value: Number, dtype: str) -> Const:
     bits = ITEMSIZE[dtype] * 8
     lowest = 0 if dtype.startswith("u") else -(1 << bits - 1)
     return Const(dtype, ((int(value) if math.isfinite(value) else lowest) - lowest) % (1 << bits) + lowest)
-
-
-def identity(operation: str, dtype: str) -> Const:
-    """The value that "add", "mul", "max" or "min" leaves unchanged."""
-    if operation in ("add", "mul"):
-        return constant(operation == "mul", dtype)
-    if dtype in INTEGERS:
-        limits = np.iinfo(dtype)
-        return constant(limits.min if operation == "max" else limits.max, dtype)
-    return constant(operation == "min" if dtype == "bool" else -math.inf if operation == "max" else math.inf, dtype)
 
 
 def cast(value: Operand, dtype: str) -> Scalar:
@@ -292,57 +374,6 @@ def op(name: str, *operands: Operand) -> Scalar:
     return Op("bool" if name in PREDICATES else dtype, name, tuple(cast(operand, dtype) for operand in operands))
 
 
-def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
-    dtype = next(operand.dtype for operand in (if_true, if_false) if isinstance(operand, Scalar))
-    if isinstance(condition, Const):
-        return cast(if_true if condition.value else if_false, dtype)
-    return Op(dtype, "where", (cast(condition, "bool"), cast(if_true, dtype), cast(if_false, dtype)))
-
-
-def unrounded(value: Scalar) -> Scalar:
-    """The same value, whose sources stay single under `precision="fp16"`."""
-    return Op(value.dtype, "unrounded", (value,))
-
-
-def lookup(value: Scalar, size: Dim, faults: bool = True) -> Dim:
-    """Use an integer as a position along an axis of `size` elements."""
-    if isinstance(value, Const) and value.value >= 0 and at_least(size - 1, int(value.value)):
-        return int(value.value)
-    return Lookup(Clamped("int32", value, size, INDEX_FAULT if faults else None, ())).expr
-
-
-def require(condition: Scalar, fault: str) -> Scalar:
-    """Fails the run with that message unless `condition` holds."""
-    return Clamped("int32", cast(~condition, "int32"), 1, fault, ())
-
-
-def within(index: Dim, size: Dim) -> tuple[Dim, Dim]:
-    """The conditions for `0 <= index < size`."""
-    return index, size - 1 - index
-
-
-def simplify_mask(conditions: Iterable[Dim]) -> Mask | None:
-    """The conditions that can fail, or None if one always does."""
-    kept: set[Expr] = set()
-    for condition in conditions:
-        if upper(condition) < 0:
-            return None
-        if isinstance(condition, Expr) and not at_least(condition, 0):
-            kept.add(condition)
-    return tuple(sorted(kept, key=lambda condition: condition.key))
-
-
-def select(conditions: Iterable[Dim], inside: Operand, outside: Operand) -> Scalar:
-    """`inside` where every condition is at least 0. Its loads happen only there."""
-    dtype = next(operand.dtype for operand in (inside, outside) if isinstance(operand, Scalar))
-    mask = simplify_mask(conditions)
-    if mask is None:
-        return cast(outside, dtype)
-    if not mask:
-        return cast(inside, dtype)
-    return Select(dtype, mask, rewrite(cast(inside, dtype), mask=mask), cast(outside, dtype))
-
-
 def walk(*roots: Scalar) -> Iterator[Scalar]:
     """Each node once, parents first."""
     seen: set[Scalar] = set()
@@ -357,6 +388,10 @@ def walk(*roots: Scalar) -> Iterator[Scalar]:
 
 def loads(*roots: Scalar) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def tensors_read(fields: Iterable[Field]) -> tuple[Tensor, ...]:
+    return tuple(dict.fromkeys(load.tensor for load in loads(*(item.body for item in fields))))
 
 
 def rewrite(
@@ -377,7 +412,7 @@ def rewrite(
         return Lookup(source).expr if isinstance(source, Clamped) else 0
 
     def dims(values: Iterable[Dim]) -> tuple[Dim, ...]:
-        return tuple(replace(value, substitute) for value in values)
+        return tuple(replace(value, substitute) if substitutes or _has_lookup(value) else value for value in values)
 
     def rebuild(node: Scalar) -> Scalar:
         match node:
