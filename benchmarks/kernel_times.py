@@ -6,43 +6,47 @@ python benchmarks/kernel_times.py [WORKLOAD ...]
 import argparse
 import csv
 import itertools
-import os
-import pickle
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
 from multiprocessing import get_context
-from multiprocessing.synchronize import Lock
 from pathlib import Path
+
+import numpy as np
 
 from vkdelegate.compiler.cases import SizeCase, cases_of
 from vkdelegate.compiler.ir.primitives import Attention, Matmul
 from vkdelegate.compiler.kernels.cost_model import AttentionProblem, MatmulProblem, attention_problem, matmul_problem
 from vkdelegate.compiler.kernels.families import candidates
 from vkdelegate.compiler.kernels.family import Job
-from vkdelegate.compiler.kernels.selection import signature
+from vkdelegate.compiler.kernels.selection import Chooser, signature
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.arguments import solve_sizes
-from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.executable import Array, Executable
 from vkdelegate.runtime.execution.partition import fits
 from vkdelegate.runtime.execution.timing import time_dispatches
 from vkdelegate.runtime.options import Options
-from vkdelegate.serialization.graph import decode_graph, encode_graph
+from vkdelegate.runtime.vulkan.device import open_device
+from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
+from vkdelegate.serialization.graph import Graph, Value, WeightData
+from vkdelegate.serialization.plan import Dispatch, Plan, Shader, decode_plans, encode_plans
+from vkdelegate.serialization.substitution import substituted
+from vkdelegate.serialization.target import Target
+from vkdelegate.shaders.discovery import find_toolchain
 from vkdelegate.shaders.variants import Variant
 from vkdelegate.tools.arrays import made_up_inputs
-from vkdelegate.tools.workbench import Workbench, open_bench
+from vkdelegate.tools.tuning import teams_of
+from vkdelegate.tools.workbench import open_bench
 
 DATA = Path(__file__).with_name("kernel_times")
 CONTEXT = 8192
 POSITIONS = (256, 4096)
-SECONDS = 0.004  # for each plan at each size
-WARM_UP_SECONDS = 0.01
-HOPELESS = 5  # a variant that the present prices put this many times above the best is not timed
-SHARES = 3  # processes that divide a workload's variants between them
-DECODER_LAYERS, DECODER_VOCABULARY = 3, 16384  # quicker to export, and 1B still outgrows any cache
+SECONDS = 0.08  # for all variants at one size
+WARM_UP_SECONDS = 0.15
+HOPELESS = 4  # a variant that the present prices put this many times above the best is not timed
+DECODER_LAYERS, DECODER_VOCABULARY = 4, 16384  # quicker to export, and 1B still outgrows any cache
 
 
 @dataclass(frozen=True)
@@ -54,20 +58,7 @@ class Workload:
     has_matrix_units: bool = True
 
 
-TEXTS = (
-    (1, 2),
-    (1, 4),
-    (1, 16),
-    (1, 37),
-    (1, 64),
-    (1, 128),
-    (1, 200),
-    (1, 512),
-    (4, 128),
-    (8, 100),
-    (8, 256),
-    (32, 128),
-)
+TEXTS = (*((1, length) for length in (2, 4, 16, 37, 64, 128, 200, 512)), (4, 128), (8, 100), (8, 256), (32, 128))
 BATCHES = ((1,), (2,), (5,), (16,))
 TOKENS = ((1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (1, 48), (1, 128), (1, 512))
 WORKLOADS = {
@@ -87,18 +78,26 @@ WORKLOADS = {
     "llama_int4_plain": Workload("llama_1b", TOKENS[3:], recipe="int4", has_matrix_units=False),
 }
 
-Timing = tuple[MatmulProblem | AttentionProblem, str, float]
-_gpu: Lock
+Problem = MatmulProblem | AttentionProblem
+Timing = tuple[Problem, str, float]
 
 
-def _share_gpu(lock: Lock) -> None:
-    global _gpu  # a lock can reach a process only as it starts
-    _gpu = lock
+@dataclass(frozen=True)
+class Run:
+    inputs: list[Array]
+    teams: list[range]  # the dispatches to time, which include whatever runs between the competing ones
+    contestants: dict[range, tuple[Problem, str]]
 
 
-def export(name: str, folder: Path) -> None:
-    """The only step that needs torch, which the others would wait to import."""
-    import decoders
+@dataclass(frozen=True)
+class Contest:
+    plan: bytes  # a whole model, again and again, each time with another variant
+    runs: list[Run]
+
+
+def export(workload: Workload) -> Graph:
+    """Without its weights: each key says how to make one up."""
+    import decoders  # these need torch, which the other steps would wait for
     import models
 
     from vkdelegate.backend.decoder import capture_decoder
@@ -107,7 +106,6 @@ def export(name: str, folder: Path) -> None:
     from vkdelegate.backend.quantizer import quantize_program
     from vkdelegate.backend.settings import Settings
 
-    workload = WORKLOADS[name]
     if workload.model in decoders.SHAPES:
         model = decoders.build(workload.model, num_hidden_layers=DECODER_LAYERS, vocab_size=DECODER_VOCABULARY)
         program = capture_decoder(model, CONTEXT, TOKENS[-1][1], workload.precision)
@@ -118,68 +116,108 @@ def export(name: str, folder: Path) -> None:
     if workload.recipe:
         quantize_program(program, workload.recipe)
     direct = direct_graph(decompose(program), Settings(workload.precision))
-    weights = {key: bytes(data) for key, data in direct.weights.items()}
-    (folder / name).write_bytes(pickle.dumps((encode_graph(direct.graph), weights)))
+    numbers = {key: number for number, key in enumerate(direct.weights)}
+
+    def described(value: Value) -> WeightData | None:
+        data = value.data
+        return data and replace(data, key=f"{numbers[data.key]}:{len(direct.weights[data.key])}:{data.dtype}")
+
+    return substituted(direct.graph, new_data=described)
 
 
-def _runs(workload: Workload, inputs: list[Array]) -> Iterator[list[Array]]:
-    """Parts of the largest inputs. A decoder's second input is its position."""
+def made_up_weight(key: str) -> memoryview:
+    """Small random floats, random codes, and 0 for any other integer, which may be an index."""
+    _, size, dtype = key.split(":")
+    generator, count = np.random.default_rng(0), 1 << 16
+    if dtype in FLOATS:
+        pattern = generator.normal(0, 0.02, count).astype(NUMPY_DTYPES[dtype]).view(np.uint8)
+    else:
+        pattern = generator.integers(256 if dtype in ("int4", "int8") else 1, size=count, dtype=np.uint8)
+    return np.resize(pattern, int(size)).data
+
+
+def _inputs(workload: Workload, largest: list[Array]) -> Iterator[list[Array]]:
+    """A decoder's second input is its position."""
     for sizes in workload.sizes:
-        first = inputs[0][tuple(map(slice, sizes))]
-        yield from ([[first, inputs[1] + position] for position in POSITIONS] if inputs[1:] else [[first]])
+        first = largest[0][tuple(map(slice, sizes))].copy()
+        yield from ([[first, largest[1] + position] for position in POSITIONS] if largest[1:] else [[first]])
 
 
-def _problem(job: Job, inputs: list[Array]) -> MatmulProblem | AttentionProblem:
+def _problem(job: Job, inputs: list[Array]) -> Problem:
     if isinstance(job.kernel.primitive, Matmul):
         return matmul_problem(job)
     problem = attention_problem(job)
     return replace(problem, keys=int(inputs[1][0]) + (problem.queries + 1) // 2) if inputs[1:] else problem
 
 
-def _time_case(bench: Workbench, case: SizeCase, runs: list[list[Array]], share: int) -> Iterator[Timing]:
-    """One plan tries a variant in every kernel that can use it. Alike kernels of one wave run side by side."""
-    planner = Planner(replace(case, sizes=replace(case.sizes, samples=case.sizes.samples[-1:])), bench.target)
-    teams = [list(jobs) for wave in planner.waves for _, jobs in itertools.groupby(planner.jobs([wave]), signature)]
-    competing = {n: jobs[0] for n, jobs in enumerate(teams) if isinstance(jobs[0].kernel.primitive, Matmul | Attention)}
-    hopeful: dict[Variant, dict[int, dict[int, Job]]] = defaultdict(lambda: defaultdict(dict))
-    for (run, inputs), (team, job) in itertools.product(enumerate(runs), competing.items()):
-        sized = replace(job, sample=solve_sizes(case.header.inputs, inputs), share=1 / len(teams[team]))
-        costs = candidates(sized)
-        for variant in (v for v, cost in costs.items() if cost < HOPELESS * min(costs.values())):
-            if dict(variant.choices).get("shuffle", True):
-                hopeful[variant][run][team] = sized
-
-    for variant in sorted(hopeful, key=str)[share::SHARES]:
-        wanted = {signature(competing[team]) for jobs in hopeful[variant].values() for team in jobs}
-
-        def choose(job: Job, ranked: list[Variant], variant: Variant = variant, wanted: set[str] = wanted) -> Variant:
-            return variant if variant in ranked and signature(job) in wanted else ranked[0]
-
-        executable, counts = bench.executable(planner, choose), list(map(len, teams))
-        with _gpu:
-            time_dispatches(executable, runs[next(iter(hopeful[variant]))], WARM_UP_SECONDS, counts)
-            times = {run: time_dispatches(executable, runs[run], SECONDS, counts) for run in hopeful[variant]}
-        for run, jobs in hopeful[variant].items():
-            yield from ((_problem(job, runs[run]), str(variant), times[run][team]) for team, job in jobs.items())
+def _hopeful(job: Job) -> list[Variant]:
+    costs = candidates(job)
+    cheap = (variant for variant, cost in costs.items() if cost < HOPELESS * min(costs.values()))
+    return [variant for variant in cheap if dict(variant.choices).get("shuffle", True)]
 
 
-def time_workload(name: str, folder: Path, share: int) -> list[Timing]:
-    workload, (encoded, weights) = WORKLOADS[name], pickle.loads((folder / name).read_bytes())
-    graph = decode_graph(encoded)
-    with open_bench(lambda key: memoryview(weights[key]), Options()) as bench:
-        bench.target = bench.target if workload.has_matrix_units else bench.target.without("cooperative_matrix")
-        by_case: dict[str, tuple[SizeCase, list[list[Array]]]] = {}
-        cases = cases_of(graph, bench.target)
-        for inputs in _runs(workload, made_up_inputs(cases[-1].header.inputs)):
-            case = next(case for case in cases if fits(case.header, inputs))
-            by_case.setdefault(repr(case.header), (case, []))[1].append(inputs)
-        return [timing for case, runs in by_case.values() for timing in _time_case(bench, case, runs, share)]
+def _trying(variant: Variant, signatures: set[str]) -> Chooser:
+    return lambda job, ranked: variant if variant in ranked and signature(job) in signatures else ranked[0]
+
+
+def _one_after_another(plans: list[Plan]) -> Plan:
+    """They differ only in their shaders."""
+    numbers: dict[Shader, int] = {}
+
+    def renumbered(dispatch: Dispatch, plan: Plan) -> Dispatch:
+        return replace(dispatch, shader=numbers.setdefault(plan.shaders[dispatch.shader], len(numbers)))
+
+    setup = tuple(renumbered(dispatch, plans[0]) for dispatch in plans[0].setup)
+    dispatches = tuple(renumbered(dispatch, plan) for plan in plans for dispatch in plan.dispatches)
+    return replace(plans[0], setup=setup, dispatches=dispatches, shaders=tuple(numbers))
+
+
+def _contest(case: SizeCase, all_inputs: list[list[Array]], target: Target) -> Contest:
+    planner = Planner(replace(case, sizes=replace(case.sizes, samples=case.sizes.samples[-1:])), target)
+    teams = teams_of(planner)
+    competing = {team: job for team, job in teams.items() if isinstance(job.kernel.primitive, Matmul | Attention)}
+    entries: dict[Variant, dict[int, dict[range, Problem]]] = defaultdict(lambda: defaultdict(dict))
+    for (run, inputs), (team, job) in itertools.product(enumerate(all_inputs), competing.items()):
+        sized = replace(job, sample=solve_sizes(case.header.inputs, inputs), share=1 / len(team))
+        for variant in _hopeful(sized):
+            entries[variant][run][team] = _problem(sized, inputs)
+
+    toolchain, plans, runs = find_toolchain(target, None), [], [Run(inputs, [], {}) for inputs in all_inputs]
+    for variant, by_run in entries.items():
+        signatures = {signature(competing[team]) for problems in by_run.values() for team in problems}
+        first = sum(len(plan.dispatches) for plan in plans)
+        plans.append(planner.plan(toolchain, choose=_trying(variant, signatures)))
+        moved = {team: range(first + team.start, first + team.stop) for team in teams}
+        for run, problems in by_run.items():
+            runs[run].teams.extend(moved.values())
+            runs[run].contestants.update({moved[team]: (problem, str(variant)) for team, problem in problems.items()})
+    return Contest(encode_plans([_one_after_another(plans)]), runs)
+
+
+def contests(workload: Workload, target: Target) -> list[Contest]:
+    """One for each plan that the workload's sizes use."""
+    target = target if workload.has_matrix_units else target.without("cooperative_matrix")
+    cases = cases_of(export(workload), target)
+    by_case = defaultdict(list)
+    for inputs in _inputs(workload, made_up_inputs(cases[-1].header.inputs)):
+        by_case[next(number for number, case in enumerate(cases) if fits(case.header, inputs))].append(inputs)
+    return [_contest(cases[number], all_inputs, target) for number, all_inputs in by_case.items()]
+
+
+def timings_of(contests: list[Contest]) -> Iterator[Timing]:
+    with open_bench(made_up_weight, Options()) as bench:
+        for contest in contests:
+            executable = Executable(decode_plans(contest.plan)[0], bench.session.weights, bench.target, Options())
+            time_dispatches(executable, contest.runs[0].inputs, WARM_UP_SECONDS, contest.runs[0].teams)
+            for run in contest.runs:
+                times = dict(zip(run.teams, time_dispatches(executable, run.inputs, SECONDS, run.teams)))
+                yield from ((problem, variant, times[team]) for team, (problem, variant) in run.contestants.items())
 
 
 def write(name: str, timings: list[Timing], folder: Path) -> None:
     """A row for each problem, with the nanoseconds of each variant in a column."""
     for kind, suffix in ((MatmulProblem, "matmul"), (AttentionProblem, "attention")):
-        rows: dict[MatmulProblem | AttentionProblem, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        rows: dict[Problem, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for problem, variant, seconds in timings:
             if isinstance(problem, kind):
                 rows[problem][variant].append(seconds * 1e9)
@@ -198,20 +236,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--output", type=Path, default=DATA, help="the folder for the tables")
-    options, context = parser.parse_args(), get_context("spawn")
+    options, target = parser.parse_args(), open_device().adapter.target
     options.output.mkdir(exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(os.cpu_count(), context, _share_gpu, (context.Lock(),)) as pool,
-    ):
-        exports = {pool.submit(export, name, Path(scratch)): name for name in options.workloads}
-        parts = {}
-        for done in as_completed(exports):
-            done.result()
-            parts[exports[done]] = [pool.submit(time_workload, exports[done], Path(scratch), n) for n in range(SHARES)]
-        for name, shares in parts.items():
-            write(name, [timing for share in shares for timing in share.result()], options.output)
-            print(f"Timed {name}", flush=True)
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        names = {pool.submit(contests, WORKLOADS[name], target): name for name in options.workloads}
+        for done in as_completed(names):
+            write(names[done], list(timings_of(done.result())), options.output)
+            print(f"Timed {names[done]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import numpy as np
 
 from vkdelegate.compiler.cases import SizeCase
 from vkdelegate.compiler.kernels.families import candidates
+from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.kernels.selection import signature, tuned
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.executable import Array, Executable
@@ -31,19 +32,21 @@ class Tuning:
     seconds_after: float
 
 
+def teams_of(planner: Planner) -> dict[range, Job]:
+    """The numbers of alike dispatches that run side by side, such as those of Q, K and V, and the last one's job."""
+    alike = [list(jobs) for wave in planner.waves for _, jobs in itertools.groupby(planner.jobs([wave]), signature)]
+    ends = itertools.accumulate(map(len, alike))
+    return {range(end - len(jobs), end): jobs[-1] for jobs, end in zip(alike, ends)}
+
+
 class Tuner:
     def __init__(self, bench: Workbench, case: SizeCase) -> None:
         """It tunes at the largest sample of the case."""
         self._bench, self._planner, graph = bench, Planner(case, bench.target), case.graph
         self._inputs = made_up_inputs(case.header.inputs, case.sizes.samples[-1])
-        # Alike kernels of one wave, such as those of Q, K and V, are timed as they run: side by side.
-        alike = [
-            (name, list(jobs))
-            for wave in self._planner.waves
-            for name, jobs in itertools.groupby(self._planner.jobs([wave]), signature)
-        ]
-        self._signatures, self._counts = [name for name, _ in alike], [len(jobs) for _, jobs in alike]
-        examples = {name: jobs[-1] for name, jobs in alike}
+        self._teams = teams_of(self._planner)
+        self._signatures = list(map(signature, self._teams.values()))
+        examples = dict(zip(self._signatures, self._teams.values()))
         self._candidates = {n: list(map(str, candidates(job))) for n, job in examples.items()}
         is_quantized = any(value.dtype in ("int8", "uint8") for node in graph.nodes for value in node.results)
         self._tolerance = _AGREEMENT["fp16" if is_quantized else graph.precision]
@@ -84,7 +87,7 @@ class Tuner:
         # Back to back, because a GPU lowers its clock severalfold in a pause.
         time_whole_plan(self._default, self._inputs, 2 * seconds)
         passes = [
-            [time_dispatches(plan, self._inputs, seconds / 8, self._counts) for plan, _ in trials] for _ in range(2)
+            [time_dispatches(plan, self._inputs, seconds / 8, [*self._teams]) for plan, _ in trials] for _ in range(2)
         ]
         timings: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for (_, tried), times in zip(trials, np.min(passes, axis=0)):

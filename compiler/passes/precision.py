@@ -31,6 +31,10 @@ _LAYER_WEIGHTS = ("float16", "int8", "uint8", "int4")
 _KEEPING_OFFSETS = frozenset({"add", "sub", "neg", "cast", "where", "max", "min", "after"})
 
 
+def _is_split(tensor: Tensor) -> bool:
+    return isinstance(tensor, Attention) and tensor.splits > 1
+
+
 class HalfPolicy:
     """Decides for each stored tensor, in topological order."""
 
@@ -63,7 +67,7 @@ class HalfPolicy:
         if tensor in self._kept_single:
             self._huge.add(tensor)
             return tensor.dtype
-        if (isinstance(tensor, Matmul) and tensor.is_on_codes) or (isinstance(tensor, Attention) and tensor.splits > 1):
+        if (isinstance(tensor, Matmul) and tensor.is_on_codes) or _is_split(tensor):
             self._precise.add(tensor)  # partial results, which are yet to be scaled
             return tensor.dtype
         is_sum = isinstance(tensor, Reduce | Scan) and tensor.operation in ("add", "mul")
@@ -114,7 +118,8 @@ class HalfPolicy:
             return True
         is_safe = not self._huge.intersection(tensors_read(operands))
         is_single = all(operand.body.dtype in ("float32", "float16") for operand in operands)
-        return self._is_enabled and is_single and is_safe and tensor in self._activations
+        is_partial = _is_split(tensor) and tensor in self._precise and not self._activations.isdisjoint(closed.inputs)
+        return self._is_enabled and is_single and is_safe and (is_partial or tensor in self._activations)
 
     def _is_huge(self, node: Scalar, known: dict[Scalar, bool]) -> bool:
         if node not in known:

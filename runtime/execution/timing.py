@@ -1,6 +1,5 @@
 """Times work on the device."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -49,21 +48,21 @@ class Stopwatch:
 
 
 def time_dispatches(
-    executable: Executable, given: Sequence[Any], seconds: float, counts: Sequence[int] = ()
+    executable: Executable, given: Sequence[Any], seconds: float, teams: Sequence[range] = ()
 ) -> NDArray[np.float64]:
     """The median time of each dispatch, each waiting for the one before it, over runs for about `seconds`.
 
-    `counts` makes groups of that many independent dispatches instead, and gives a time for each group.
+    With `teams`, only the dispatches with those numbers run, and each team's run side by side and get one time.
     """
-    counts = counts or [1] * len(executable.plan.dispatches)
+    teams = teams or [range(number, number + 1) for number in range(len(executable.plan.dispatches))]
     record = executable.recorder(given)
     with Scope(executable.scope.device) as scope:
         recording = Recording(scope)
-        watch = Stopwatch(scope, recording, len(counts))
-        for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0)):
+        watch = Stopwatch(scope, recording, len(teams))
+        for team in teams:
             watch.mark()
             recording.barrier()
-            record(recording, range(start, end))
+            record(recording, team)
         watch.mark()
         recording.finish()
         rounds, deadline = list[NDArray[np.float64]](), time.perf_counter() + seconds

@@ -141,7 +141,14 @@ def test_the_command_takes_typical_shapes(tmp_path):
         torch.export.export(nn.Linear(4, 4), (torch.randn(3, 4),), dynamic_shapes=ROWS), tmp_path / "a.pt2"
     )
     invoke(
-        "export", tmp_path / "a.pt2", "-o", tmp_path / "a.pte", "--typical-shape", "7x4", "--typical-shape", "input_1=9x4"
+        "export",
+        tmp_path / "a.pt2",
+        "-o",
+        tmp_path / "a.pte",
+        "--typical-shape",
+        "7x4",
+        "--typical-shape",
+        "input_1=9x4",
     )
     plans = stored_plans((tmp_path / "a.pte").read_bytes())
     assert [plan.inputs[0].shape for plan in plans if plan.is_named] == [(7, 4), (9, 4)]
