@@ -16,7 +16,8 @@ from vkdelegate.shaders.variants import Variant, supported_variants
 
 TEMPLATES: tuple[str, ...] = ("attention_cooperative", "attention_shared")
 
-_OTHER_REGISTERS = 64  # of a thread, beside its outputs
+_QUERIES_AND_OUTPUTS = 1.5  # registers for each output, with the half of a query
+_OTHER_REGISTERS = 56  # of a thread, beside those and the vectors on their way
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,10 @@ def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
     assert tiles
     steps, scores = math.ceil(problem.keys / problem.splits / tiles.columns), tiles.rows * tiles.columns
     count = problem.heads * problem.splits * math.ceil(problem.queries / tiles.rows)
-    groups, rounds = occupancy(
-        count, problem.units, tiles.threads, 2 * tiles.rows * size / tiles.threads + _OTHER_REGISTERS
-    )
+    outputs = tiles.rows * size * dict(variant.choices).get("splits", 1)
+    fetched = 4 * tiles.columns * (tiles.key_vectors + tiles.value_vectors)
+    registers = (_QUERIES_AND_OUTPUTS * outputs + fetched) / tiles.threads + _OTHER_REGISTERS
+    groups, rounds = occupancy(count, problem.units, tiles.threads, registers)
     return {
         "dispatch": 1,
         # What the workgroups on a compute unit take turns at, for each element.

@@ -10,6 +10,7 @@ from vkdelegate.shaders.variants import Variant, supported_variants
 TEMPLATES: tuple[str, ...] = ("depthwise",)
 
 _UNROLLED_TAPS = 25
+_AWAITED_ELEMENTS = 64  # of one row's inputs and weights, which are then in registers together
 
 
 def _items(job: Job, variant: Variant) -> Dim:
@@ -49,6 +50,11 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         "TAPS_Y": taps_y,
         "TAPS_X": taps_x,
     }
-    options = {"columns": columns, "is_short": taps_y * taps_x <= _UNROLLED_TAPS}
+    row_elements = (len(columns) + taps_x) * variant["width"]
+    options = {
+        "columns": columns,
+        "is_short": taps_y * taps_x <= _UNROLLED_TAPS,
+        "awaits": row_elements <= _AWAITED_ELEMENTS and not job.target.register_tile_threads,
+    }
     groups = ceil_div(_items(job, variant), PORTABLE_THREADS)
     return Launch(groups, PORTABLE_THREADS, upper(root.numel) * taps_y * taps_x * 4, constants, options)

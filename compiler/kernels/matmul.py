@@ -18,6 +18,7 @@ TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_shared", "matmul_int
 
 _EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
 _OTHER_REGISTERS = 56  # of a thread, beside its sums and the vectors on their way
+_NORM_REGISTERS = 56  # that a folded norm adds
 _SLOW_SHARED_MEMORY = 16  # not measured: large enough that a mobile GPU multiplies in registers
 
 
@@ -30,10 +31,14 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     operand_bits, sums = BITS[OPERAND_DTYPES[variant.template]], area * variant["slices"]
     converted = (tile_m * (problem.a_bits != operand_bits) + tile_n * (problem.b_bits != operand_bits)) * tile_k
     count = problem.batch * math.ceil(problem.m / tile_m) * math.ceil(problem.n / tile_n)
-    registers = (sums + 4 * variant["depth"] * loads) / tiles.threads + _OTHER_REGISTERS
+    held_steps = min(2 * variant["depth"] - 1, steps)
+    registers = (sums + 4 * held_steps * loads) / tiles.threads + _OTHER_REGISTERS + _NORM_REGISTERS * problem.is_normed
+    step_bytes = (tile_m * problem.a_bits + tile_n * problem.b_bits) * tile_k / 8
     groups, rounds = occupancy(count, problem.units, tiles.threads, registers)
     return {
         **problem.streaming,
+        # What all compute units take turns at: the cache that they share.
+        "cached_byte": count * steps * step_bytes / problem.units,
         # What the workgroups on a compute unit take turns at: for each vector, or for each element.
         "load": groups * steps * loads,
         "conversion": groups * steps * converted,
@@ -44,11 +49,12 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
         # What a thread waits for, side by side with the other workgroups there.
         "start": rounds,
         "step": rounds * steps,
-        "memory": rounds * steps / variant["depth"],
+        "memory": rounds * math.ceil(steps / variant["depth"]),
         "own_load": rounds * steps * loads / tiles.threads,
         "own_conversion": rounds * steps * converted / tiles.threads,
         "own_padding": rounds * steps * tile_m * vectors / tiles.threads * problem.is_padded,
         "own_product": rounds * steps * area * vectors / tiles.threads,
+        "own_partial_sum": rounds * sums / tiles.threads,
         "own_result": rounds * area / tiles.threads,
         "own_node": rounds * area / tiles.threads * problem.epilogue_nodes,
     }

@@ -17,7 +17,8 @@ from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
 TEMPLATES: tuple[str, ...] = ("matvec",)
-_LOADS_IN_FLIGHT = 16  # of one thread
+_LOADS_IN_FLIGHT = 8  # of one thread
+_MOST_VECTORS = 64  # tiles are faster well before this, and the prices are fitted no further
 _WIDEST_VECTOR = 16  # elements; more were slower
 _OTHER_REGISTERS = 32  # of a thread, beside its sums and the vectors on their way
 
@@ -43,7 +44,7 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     steps = math.ceil(problem.k / width / lanes)
     unrolled = _unrolled(steps, variant, problem.matrices)
     teams = problem.batch * math.ceil(problem.m / vectors) * math.ceil(problem.n / variant["rows"])
-    registers = vectors * (rows + width) + unrolled * rows * width * problem.b_bits / 32 + _OTHER_REGISTERS
+    registers = vectors * (rows + unrolled * width) + unrolled * rows * width * problem.b_bits / 32 + _OTHER_REGISTERS
     groups, rounds = occupancy(teams * lanes / PORTABLE_THREADS, problem.units, PORTABLE_THREADS, registers)
     exchanges = vectors * (rows + problem.is_normed) * math.log2(lanes)
     return {
@@ -55,11 +56,15 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
         "product": groups * steps * rows * width * vectors,
         "vector_element": groups * steps * width * vectors,
         "normed_element": groups * steps * width * vectors * problem.is_normed,
+        "padding": groups * steps * vectors * problem.is_padded,
         "exchange": groups * exchanges,
         "group": groups,
         # What a thread waits for, side by side with the other workgroups there.
         "start": rounds,
         "memory": rounds * steps / unrolled,
+        "own_weight_load": rounds * steps * rows,
+        "own_decoding": rounds * steps * rows * width * (problem.b_bits < 16),
+        "own_normed_element": rounds * steps * width * vectors * problem.is_normed,
         "own_product": rounds * steps * rows * width * vectors,
         "own_exchange": rounds * exchanges,
         "own_barrier": rounds * (lanes > target.subgroup_size),
@@ -71,6 +76,8 @@ def candidates(job: Job) -> Costs:
     if not suits_matvec(job.kernel.primitive):
         return {}
     problem, most_rows = matmul_problem(job), upper(job.kernel.primitive.shape[1])
+    if problem.m > _MOST_VECTORS:
+        return {}
 
     def cost(variant: Variant) -> float:
         time = nanoseconds("matvec", terms(problem, variant, job.target))
@@ -115,6 +122,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         "is_scaled": is_scaled,
         "is_normed": root.unnormalized is not None,
         "unrolled": _unrolled(math.ceil(upper(k) // width / variant["lanes"]), variant, len(matrices)),
+        "awaits": variant["rows"] * len(matrices) <= _LOADS_IN_FLIGHT and not job.target.register_tile_threads,
         "shuffle_span": job.shuffle_span(variant),
     }
     epsilon = literal(root.epsilon, "float32")

@@ -19,7 +19,7 @@ TEMPLATES: tuple[str, ...] = ("reduce",)
 
 # Lavapipe silently ends a shader's loops after 65,535 steps, and short chains of additions round less.
 _MAX_ROUNDS = 2048
-_UNROLLED_ROUNDS = 16
+_UNROLLED_ROUNDS = 12
 
 
 def combining_options(operation: str, dtype: str, hooks: Hooks) -> dict[str, Any]:
@@ -38,6 +38,12 @@ def _extents(job: Job, across: bool) -> tuple[int, Dim, Dim]:
     length = product(root.values.shape[root.rank :])
     width = job.vector_width(root.numel if across else length)
     return (width, root.numel // width, length) if across else (width, root.numel, length // width)
+
+
+def _unrolled(rounds: int) -> int:
+    """The rounds in each turn of the loop: as few turns as may be, evenly filled."""
+    turns = max(math.ceil(rounds / _UNROLLED_ROUNDS), 1)
+    return math.ceil(rounds / turns)
 
 
 def candidates(job: Job) -> Costs:
@@ -83,7 +89,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         **combining_options(root.operation, root.dtype, hooks),
         "results": results,
         "shuffle_span": job.shuffle_span(variant),
-        "is_short": isinstance(steps, int) and steps <= _UNROLLED_ROUNDS * variant["lanes"],
+        "unrolled": _unrolled(math.ceil(upper(steps) / variant["lanes"])),
     }
     groups = ceil_div(items, PORTABLE_THREADS // variant["lanes"])
     constants = {"ITEMS": items, "STEPS": steps, "WIDTH": width}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_array, check_conditions, shape_key, solve_sizes
 from vkdelegate.runtime.execution.launches import BoundDispatches
-from vkdelegate.runtime.execution.loans import Landing, Lender
+from vkdelegate.runtime.execution.loans import Landing
 from vkdelegate.runtime.execution.transfers import copy_on_host
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
@@ -74,13 +74,13 @@ class Executable:
         self._place(Placement.HOST_WRITES, Role.INPUT, [port.buffer for port in plan.inputs])
         self._place(Placement.HOST, Role.OUTPUT, [port.buffer for port in plan.outputs])
         self._host = dict(self._regions)
-        self._staged = [port.buffer for port in plan.outputs if _is_staged(self._host[port.buffer])]
-        self._place(Placement.DEVICE, Role.OUTPUT, self._staged)
+        self._staged = {n: port.buffer for n, port in enumerate(plan.outputs) if _is_staged(self._host[port.buffer])}
+        self._place(Placement.DEVICE, Role.OUTPUT, list(self._staged.values()))
         memory: dict[int, Region | Image] = {**self._regions, **self._create_images()}
         self._bound = BoundDispatches(
             self.scope, plan.dispatches, self._pipelines, memory, plan.pushed, self._max_groups
         )
-        self._lender = Lender(self.scope, {number: plan.buffers[number].size for number in self._staged})
+        self._lender = self._workspace.lender({n: plan.buffers[buffer].size for n, buffer in self._staged.items()})
 
         # A recording depends on the sizes that shape a grid or an output, and not on a mere position.
         shapes = (
@@ -103,7 +103,7 @@ class Executable:
             if self._has_spared_state():
                 self._state.version -= self.plan.changes_state
             raise InputError(fault)
-        return landing.lend([port.buffer for port in self.plan.outputs], sizing.outputs) if landing else sizing.outputs
+        return landing.lend(sizing.outputs) if landing else sizing.outputs
 
     def recorder(self, given: Sequence[Any]) -> Recorder:
         """Readies the device for a run on `given`. The result adds all of its dispatches to a recording, or some."""
@@ -192,10 +192,10 @@ class Executable:
         self._bound.record(recording, sizing.sizes)
         if self._staged:
             recording.transfer_barrier()
-        for port, output in zip(self.plan.outputs, sizing.outputs):
-            if port.buffer in self._staged and output.nbytes:
-                destination = (landing.regions if landing else self._host)[port.buffer]
-                recording.copy(self._regions[port.buffer].part(0, output.nbytes), destination)
+        for number, buffer in self._staged.items():
+            if size := sizing.outputs[number].nbytes:
+                destination = landing.regions[number] if landing else self._host[buffer]
+                recording.copy(self._regions[buffer].part(0, size), destination)
         recording.finish()
         sizing.recordings.by_landing[landing] = recording
         return recording

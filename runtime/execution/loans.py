@@ -52,12 +52,12 @@ class Landing:
         self.regions = {key: whole.part(self._starts[key], size) for key, size in sizes.items()}
         self.loan: Callable[[], _Loan | None] = lambda: None
 
-    def lend(self, buffers: Sequence[int], outputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        """`outputs`, with each one whose buffer lands here replaced by an array of this memory."""
+    def lend(self, outputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """`outputs`, with each one that lands here replaced by an array of this memory."""
         loan = _Loan(len(self._memory), np.uint8, self._memory)
         arrays: list[NDArray[Any]] = [
-            np.ndarray(output.shape, output.dtype, loan, self._starts[buffer]) if buffer in self._starts else output
-            for buffer, output in zip(buffers, outputs)
+            np.ndarray(output.shape, output.dtype, loan, self._starts[number]) if number in self._starts else output
+            for number, output in enumerate(outputs)
         ]
         loan.unclaimed, self.loan = set(map(id, arrays)), weakref.ref(loan)
         return arrays
@@ -65,7 +65,7 @@ class Landing:
 
 class Lender:
     def __init__(self, scope: Scope, sizes: Mapping[int, int]) -> None:
-        """`sizes` are the bytes of each output that is copied from the device, by the number of its buffer."""
+        """`sizes` are the bytes of each output that is copied from the device, by its place among the outputs."""
         self._scope, self._sizes = scope, sizes
         self._landings: list[Landing] = []
         self._limit = _MOST_LANDINGS if sizes and scope.device.adapter.can_import_host_memory else 0

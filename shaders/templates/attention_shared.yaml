@@ -7,5 +7,3 @@ axes:
     - {rows: 32, columns: 32, lanes: 8}
     - {rows: 16, columns: 8, lanes: 8}
     - {rows: 4, columns: 8, lanes: 8}
-    - {rows: 64, columns: 32, lanes: 8}
-    - {rows: 16, columns: 64, lanes: 16}

@@ -92,7 +92,7 @@
     EACH_ELEMENT result[i] = totals{{ head }}[i] * share;
     if (slot == 0 && lane < VALUE_VECTORS) store(batch, result_row, first_head + {{ head }}, lane, result);
     if (KEY_SPLITS > 1 && thread == 0) {
-      EACH_ELEMENT result[i] = largest[0] + exact_log(totals{{ head }}[8]);
+      result[0] = largest[0] + exact_log(totals{{ head }}[8]);
       store(batch, result_row, first_head + {{ head }}, VALUE_VECTORS, result);
     }
   }

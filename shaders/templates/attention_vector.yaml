@@ -8,6 +8,3 @@ axes:
     - {size: 256, depth: 4, grouped: true}
     - {size: 64, depth: 2, grouped: true}
     - {size: 256, depth: 2, grouped: false}
-    - {size: 256, depth: 8, grouped: false}
-    - {size: 128, depth: 4, grouped: true}
-    - {size: 512, depth: 2, grouped: true}

@@ -3,6 +3,7 @@
 {% block declarations %}
 #define PIXELS {{ pixels }}
 #define WIDTH {{ width }}
+{% include "awaiting.glsl" %}
 {% endblock %}
 
 {% block main %}
@@ -22,6 +23,14 @@
     float weights[TAPS_X][WIDTH], value[WIDTH];
     [[unroll]] for (int tap = 0; tap < TAPS_X; tap++) load_weight(tap_y, tap, channel, weights[tap]);
     const int source_y = y * STRIDE_Y + tap_y * DILATION_Y;
+{% if awaits %}
+    [[unroll]] for (int tap = 0; tap < TAPS_X; tap++) await(weights[tap][0]);
+{% for column in columns %}
+    load_input(image, source_y, min(first_x * STRIDE_X + {{ column }}, IN_WIDTH - 1), channel, value);
+    await(value[0]);
+{% endfor %}
+    [[unroll]] for (int i = 0; i < PIXELS * WIDTH; i++) sums[i / WIDTH][i % WIDTH] = after_awaited(sums[i / WIDTH][i % WIDTH]);
+{% endif %}
 {% for column, uses in columns.items() %}
     load_input(image, source_y, min(first_x * STRIDE_X + {{ column }}, IN_WIDTH - 1), channel, value);
     [[unroll]] for (int i = 0; i < WIDTH; i++) {

@@ -3,6 +3,7 @@
 #define INFINITY uintBitsToFloat(0x7F800000u)
 #define NAN uintBitsToFloat(0x7FC00000u)
 #define PI 3.14159265359
+#define HIDDEN_ZERO uint(first_group >> 31)  // which no compiler can fold
 
 int udiv(int a, int b) { return int(uint(a) / uint(b)); }
 int umod(int a, int b) { return int(uint(a) % uint(b)); }
@@ -35,10 +36,12 @@ float code_to_float(uint word, int part, int bits) {
 {% if "special_floats" in features %}
   // It is set into the mantissa of a power of two, which is then taken away. That is several times faster than
   // converting, but without the request for special values NVIDIA regroups a sum of these, despite `precise`.
+  // The bits above each half of the word are set once, so that one mask picks both the code and the exponent.
   const int at = part * bits % 16;
-  const uint origin = uint(150 - at) << 23 | 1u << (at + bits - 1);
-  const uint code = (part * bits < 16 ? word : word >> 16) & ((1u << bits) - 1u) << at;
-  precise float value = uintBitsToFloat(code ^ origin) - uintBitsToFloat(origin);
+  const uint signs = 0xFFFFFFFFu / ((1u << bits) - 1u) << (bits - 1), exponent = uint(150 - at) << 23;
+  const uint codes = bitfieldExtract(word ^ signs, part * bits - at, 16) + (HIDDEN_ZERO - 0x10000u);
+  const uint origin = exponent | 1u << (at + bits - 1), mask = exponent | ((1u << bits) - 1u) << at;
+  precise float value = uintBitsToFloat(codes & mask) - uintBitsToFloat(origin);
   return value;
 {% else %}
   return float(bitfieldExtract(int(word), part * bits, bits));
@@ -47,7 +50,7 @@ float code_to_float(uint word, int part, int bits) {
 
 float round_to_half(float x) {
   // NVIDIA drops a conversion to half and back, unless a zero that it cannot see comes between them.
-  precise float rounded = unpackHalf2x16(pack_halves(x, 0.0) ^ uint(first_group >> 31)).x;
+  precise float rounded = unpackHalf2x16(pack_halves(x, 0.0) ^ HIDDEN_ZERO).x;
   return rounded;
 }
 

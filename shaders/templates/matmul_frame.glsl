@@ -87,28 +87,33 @@ void share(int step, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
   }
 }
 
-// DEPTH steps are on their way from memory while one is multiplied. Loops over arrays of registers are
+// The next DEPTH steps are fetched together, while the present ones are multiplied. Fetching one at a time would gain
+// less, since NVIDIA waits for all of a loop's loads whenever it needs one. Loops over arrays of registers are
 // written out here, since drivers decline to unroll large ones and then keep the arrays in memory.
 void multiply_tile(int batch, int first_m, int first_n) {
   const int steps = ceil_div(K_VECTORS, STEP_VECTORS);
 {% for slot in range(depth) %}
-  uvec4 a{{ slot }}[LOADS_A], b{{ slot }}[LOADS_B];
-  if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, a{{ slot }}, b{{ slot }});
+  uvec4 next_a{{ slot }}[LOADS_A], next_b{{ slot }}[LOADS_B];
+  if ({{ slot }} < steps) fetch(batch, first_m, first_n, {{ slot }}, next_a{{ slot }}, next_b{{ slot }});
 {% endfor %}
   clear();
 {% if normalizes %}
   clear_moments();
 {% endif %}
-  for (int step = 0; step < steps;) {
+  for (int first = 0; first < steps; first += DEPTH) {
 {% for slot in range(depth) %}
-    if (steps % DEPTH == 0 || step < steps) {
-      share(step, a{{ slot }}, b{{ slot }});
+    const uvec4 a{{ slot }}[LOADS_A] = next_a{{ slot }}, b{{ slot }}[LOADS_B] = next_b{{ slot }};
+{% endfor %}
+{% for slot in range(depth) %}
+    if ({{ slot }} == 0 || steps % DEPTH == 0 || first + {{ slot }} < steps) {
+      share(first + {{ slot }}, a{{ slot }}, b{{ slot }});
+{% for next in range(depth) if slot == 0 %}
+      if (first + {{ depth + next }} < steps) fetch(batch, first_m, first_n, first + {{ depth + next }}, next_a{{ next }}, next_b{{ next }});
+{% endfor %}
       barrier();
-      if (step + DEPTH < steps) fetch(batch, first_m, first_n, step + DEPTH, a{{ slot }}, b{{ slot }});
-      corner = ivec3(batch, first_n, step * STEP_VECTORS);
+      corner = ivec3(batch, first_n, (first + {{ slot }}) * STEP_VECTORS);
       multiply();
       barrier();
-      step++;
     }
 {% endfor %}
   }

@@ -12,12 +12,28 @@
 #define VECTORS {{ vectors }}
 #define LANES {{ lanes }}
 #define SUMS {{ vectors * sums_each }}
+{% include "awaiting.glsl" %}
 {{ combine.define("sum_lanes", "float", "SUMS", lanes, 1, "a + b", shuffle_span, only_first=true) }}
 
 float dot_product(float a[WIDTH], float b[WIDTH]) {
-  float sum = 0.0;
+  float sum = after_awaited(0.0);
   [[unroll]] for (int i = 0; i < WIDTH; i++) sum = fma(a[i], b[i], sum);
   return sum;
+}
+
+void await_weights(int batch, int first_row, int wanted) {
+  const int step = min(wanted, STEPS - 1);
+  float w[WIDTH], scale[1];
+{% for part in parts %}
+{% for row in range(rows) %}
+  load_weights{{ part }}(batch, min(first_row + {{ row }}, N - 1), step, w);
+  await(w[0]);
+{% if is_scaled[part] %}
+  load_scale{{ part }}(batch, min(first_row + {{ row }}, N - 1), step, scale);
+  await(scale[0]);
+{% endif %}
+{% endfor %}
+{% endfor %}
 }
 
 // Threads past an edge repeat the last step, vector or row. With no branch, the loads of all rounds overlap.
@@ -57,6 +73,9 @@ void accumulate(int batch, int first_vector, int first_row, int wanted, inout fl
   float sums[SUMS];
   [[unroll]] for (int i = 0; i < SUMS; i++) sums[i] = 0.0;
   for (int first = 0; first < STEPS; first += {{ unrolled }} * LANES) {
+{% for round in range(unrolled) if awaits %}
+    await_weights(min(batch, BATCH - 1), first_row, first + {{ round }} * LANES + lane);
+{% endfor %}
 {% for round in range(unrolled) %}
     accumulate(min(batch, BATCH - 1), first_vector, first_row, first + {{ round }} * LANES + lane, sums);
 {% endfor %}

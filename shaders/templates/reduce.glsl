@@ -16,21 +16,17 @@
   {{ type }} result[RESULTS];
   [[unroll]] for (int i = 0; i < RESULTS; i++) result[i] = {{ identity }};
 
-  if (item < ITEMS) {
-    {{ "[[unroll]] " if is_short else "" }}for (int round = 0; round < ceil_div(STEPS, LANES); round++) {
-      const int step = round * LANES + lane;
-      if (step >= STEPS) continue;
-      {{ type }} values[WIDTH];
-{% if across %}
-      load(step, item, values);
-{% else %}
-      load(item, step, values);
-{% endif %}
-      [[unroll]] for (int i = 0; i < WIDTH; i++) {
-        const {{ type }} a = result[i % RESULTS], b = values[i];
-        result[i % RESULTS] = {{ combination }};
-      }
+  // Steps past the end read the last again. With no branch, the loads of several rounds overlap.
+  for (int first = lane; item < ITEMS && first < STEPS; first += {{ unrolled }} * LANES) {
+    {{ type }} values[WIDTH];
+{% for round in range(unrolled) %}
+{% set step = "min(first + %d * LANES, STEPS - 1)" % round %}
+    load({{ step ~ ", item" if across else "item, " ~ step }}, values);
+    [[unroll]] for (int i = 0; i < WIDTH; i++) {
+      const {{ type }} a = result[i % RESULTS], b = values[i];
+      result[i % RESULTS] = first + {{ round }} * LANES < STEPS ? {{ combination }} : a;
     }
+{% endfor %}
   }
   combine_lanes(result);
   if (item < ITEMS && lane == 0) store(item, result);

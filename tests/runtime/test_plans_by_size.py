@@ -105,6 +105,18 @@ def test_few_queries_split_their_keys_and_many_do_not():
     traced.check(*((torch.randn(1, 2, queries, 8), *inputs[1:]) for queries in (1, 17, 40)))
 
 
+def test_split_keys_may_use_matrix_units():
+    class Attend(nn.Linear):
+        def forward(self, queries, keys):
+            keys = super().forward(keys)
+            return F.scaled_dot_product_attention(queries, keys, keys)
+
+    traced = Traced(Attend(8, 8), torch.randn(1, 2, 16, 8), torch.randn(1, 2, 1100, 8), precision="fp16")
+    stages = (kernel.root for wave in traced.planner(device_target()).waves for kernel in wave)
+    assert [stage.allows_half for stage in stages if getattr(stage.primitive, "splits", 1) > 1] == [True]
+    traced.check()
+
+
 def test_typical_shapes_may_name_some_inputs_and_derived_sizes():
     half, other = Dim("half", max=20), Dim("other", max=9)
 
@@ -140,15 +152,7 @@ def test_the_command_takes_typical_shapes(tmp_path):
     torch.export.save(
         torch.export.export(nn.Linear(4, 4), (torch.randn(3, 4),), dynamic_shapes=ROWS), tmp_path / "a.pt2"
     )
-    invoke(
-        "export",
-        tmp_path / "a.pt2",
-        "-o",
-        tmp_path / "a.pte",
-        "--typical-shape",
-        "7x4",
-        "--typical-shape",
-        "input_1=9x4",
-    )
+    shapes = "--typical-shape", "7x4", "--typical-shape", "input_1=9x4"
+    invoke("export", tmp_path / "a.pt2", "-o", tmp_path / "a.pte", *shapes)
     plans = stored_plans((tmp_path / "a.pte").read_bytes())
     assert [plan.inputs[0].shape for plan in plans if plan.is_named] == [(7, 4), (9, 4)]

@@ -61,13 +61,14 @@ def test_a_file_of_version_1_runs(open_program):
 
 @BOTH_WAYS
 def test_a_file_of_version_2_runs(open_program):
-    """The same model, which also takes no rows, refuses three, and asserts that x is not negative."""
+    """The same model, which also takes no rows, refuses three, has five as typical, and asserts x >= 0."""
     with open_program(Path(__file__).with_name("graph_v2.pte")) as program:
         assert program.run(np.ones((2, 2), np.float32))[0].tolist() == [16, 24]
         for x, message in ((np.ones((3, 2)), "!= 3"), (-np.ones((1, 2)), "x is negative")):
             with pytest.raises(InputError, match=message):
                 program.run(x)
         assert program.run(np.ones((0, 2), np.float32))[0].tolist() == [16, 24]
+        assert program.run(np.ones((5, 2), np.float32))[0].tolist() == [31, 59]
 
 
 def test_a_tuning_of_version_1_opens():
