@@ -101,7 +101,7 @@ def build_graph(
             else:
                 precision = "fp32" if any(map(settings.keeps_single, node.users)) else settings.precision
                 file = (node.meta.get("custom") or {}).get("delegate_constant_tag")
-                is_open = precision == "fp16" and may_be_halved(tensor)
+                is_open = precision != "fp32" and may_be_halved(tensor)
                 data = WeightData(node.name, value.dtype) if is_open else store_weight(store, tensor, precision, file)
                 translator.values[node] = weight = replace(value, data=data)
                 weights.append(weight)

@@ -23,7 +23,7 @@ def store_weight(
     """`file` names a .ptd to store it in instead."""
     tensor = tensor.detach().cpu()
     exceeds_half = False
-    if precision == "fp16" and tensor.dtype == torch.float32 and tensor.numel():
+    if precision != "fp32" and tensor.dtype == torch.float32 and tensor.numel():
         exceeds_half = bool(tensor.nan_to_num(0.0, 0.0, 0.0).abs().max() > HALF_MAX)
     if is_halved and not exceeds_half:
         tensor = tensor.half()

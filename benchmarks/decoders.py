@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,10 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
-from compare import SPAWN
-from measuring import measure
+from measuring import SPAWN, measure
 from rich.console import Console
 from rich.table import Table
-from runners import target_without_matrix_units
+from runners import CudaGraph, target_without_matrix_units
 
 from vkdelegate.backend.decoder import capture_decoder
 from vkdelegate.backend.exporter import write_program
@@ -103,23 +102,6 @@ def time_llama_cpp(case: str, folder: Path, has_matrix_units: bool) -> Row:
     return {cell_name(*cell): {"ms": ms} for cell, ms in times.items()}
 
 
-def graphed(forward: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> Callable[[], np.ndarray]:
-    on_device, graph = tokens.cuda(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            forward(on_device)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        logits = forward(on_device)
-
-    def run() -> np.ndarray:
-        on_device.copy_(tokens)
-        graph.replay()
-        return logits.cpu().numpy()
-
-    return run
-
-
 @torch.no_grad()
 def time_pytorch(shape: str, folder: Path, seconds: float, is_compiled: bool) -> Row:
     """One token at the first position, with transformers' static cache, which is kept short since it is read whole."""
@@ -139,10 +121,8 @@ def time_pytorch(shape: str, folder: Path, seconds: float, is_compiled: bool) ->
             torch._foreach_sub_(lengths, 1)  # so that every step is at the same position
         return logits
 
-    name, run = (
-        cell_name(1, position),
-        graphed(torch.compile(decode) if is_compiled else decode, tokens_at(1, position)),
-    )
+    run = CudaGraph(torch.compile(decode) if is_compiled else decode, tokens_at(1, position))
+    name = cell_name(1, position)
     return {name: measure(run, np.load(folder / f"{shape}.npz")[name], seconds)}
 
 

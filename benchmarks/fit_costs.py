@@ -24,7 +24,9 @@ from vkdelegate.shaders.variants import Variant, supported_variants
 
 PRICES = Path(cost_model.__file__).with_name("prices.json")
 # The device of the tables, an NVIDIA H200, as far as the terms ask.
-TIMED = Target(tuple(FEATURES), 1024, 48 << 10, subgroup_size=32, matrix_shape=(16, 16, 16), compute_units=132)
+TIMED = Target(
+    tuple(FEATURES), 1024, 48 << 10, subgroup_size=32, matrix_shape=(16, 16, 16), family="nvidia", compute_units=132
+)
 STAND_INS = {"matmul_integer": "matmul_shared"}  # not timed; it has that one's frame, with as many bytes for each step
 EMPHASIS = 1.5  # a variant's weight falls with this power of its time over the best, since losers matter less
 

@@ -65,6 +65,10 @@ WORKLOADS = {
     "resnet50": Workload("resnet50", BATCHES),
     "mobilenet_v2": Workload("mobilenet_v2", ((1,), (4,))),
     "resnet50_fp32": Workload("resnet50", ((1,), (8,)), "fp32"),
+    "resnet50_fast": Workload("resnet50", ((1,), (16,)), "fp16-fast", has_matrix_units=False),
+    "bert_base_fast": Workload(
+        "bert_base", ((1, 37), (1, 128), (8, 100), (32, 128)), "fp16-fast", has_matrix_units=False
+    ),
     "bert_base": Workload("bert_base", TEXTS),
     "minilm": Workload("minilm", TEXTS),
     "bert_base_fp32": Workload("bert_base", TEXTS[:-2], "fp32"),

@@ -4,7 +4,6 @@ python benchmarks/loading.py [CASE ...]
 """
 
 import argparse
-import multiprocessing
 import os
 import resource
 import tempfile
@@ -12,6 +11,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from measuring import SPAWN
 from rich.console import Console
 from rich.table import Table
 
@@ -24,8 +24,6 @@ from vkdelegate.runtime.vulkan.adapter import pick_adapter
 from vkdelegate.runtime.vulkan.device import open_device
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools.workbench import open_bench
-
-SPAWN = multiprocessing.get_context("spawn")
 
 
 def timed_export(case: str, path: Path) -> float:

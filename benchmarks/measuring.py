@@ -1,6 +1,7 @@
 """Times a runner and checks its result."""
 
 import math
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 Run = Callable[[], np.ndarray]
+
+SPAWN = multiprocessing.get_context("spawn")  # Vulkan and CUDA do not survive a fork
 
 
 def relative_error(result: np.ndarray, reference: np.ndarray) -> float:

@@ -18,8 +18,7 @@ from unittest import mock
 import models
 import numpy as np
 import torch
-from compare import SPAWN
-from measuring import measure
+from measuring import SPAWN, measure
 from rich.console import Console
 from rich.table import Table
 

@@ -88,12 +88,13 @@ class Planner:
 
     def jobs(self, waves: Sequence[Sequence[FusedKernel]]) -> Iterator[Job]:
         """The matmuls of a wave share the device in proportion to their arithmetic."""
+        allows_half_sums = self.case.graph.precision == "fp16-fast"
         for wave in waves:
             work = {kernel: flops(kernel) for kernel in wave if isinstance(kernel.root.tensor, Matmul)}
             total = sum(work.values())
             for kernel in wave:
                 share = work[kernel] / total if work.get(kernel) else 1.0
-                yield Job(kernel, self.storages, self.target, share, self.case.sizes.samples[-1])
+                yield Job(kernel, self.storages, self.target, share, self.case.sizes.samples[-1], allows_half_sums)
 
     def label(self, kernel: FusedKernel) -> str:
         tensor, origins = kernel.root.tensor, self.lowered.origins
@@ -155,7 +156,13 @@ class Planner:
         outputs = tuple(port(*output) for output in self.outputs)
         binaries = toolchain.compile([source for source, _ in distinct], progress)
         shaders = tuple(
-            Shader(str(choice.variant), binary, kinds, target.subgroup_size * ("subgroups" in choice.features))
+            Shader(
+                str(choice.variant),
+                binary,
+                kinds,
+                target.subgroup_size * ("subgroups" in choice.features),
+                choice.narrow_subgroup,
+            )
             for ((_, kinds), choice), binary in zip(distinct.items(), binaries)
         )
         plan = Plan(

@@ -34,9 +34,9 @@ def with_compile_options(settings: Settings, options: Mapping[str, Any] | None, 
     if unknown := [key for key in options if key not in known]:
         raise InputError(f"compile_options has no key {unknown[0]!r}. It has: {', '.join(known)}")
     if options.get("force_fp16"):
-        if is_precision_given and settings.precision != "fp16":
+        if is_precision_given and settings.precision == "fp32":
             raise InputError("force_fp16 contradicts precision='fp32'. Leave one of them out")
-        settings = replace(settings, precision="fp16")
+        settings = settings if is_precision_given else replace(settings, precision="fp16")
     limit = options.get(_EXTERNAL)
     if limit is not None and (type(limit) is not int or limit <= 0):
         raise InputError(f"{_EXTERNAL} must be a positive integer, but is {limit!r}")

@@ -20,7 +20,7 @@ MAX_NODES = 100_000
 MAX_RANK = 32
 MAX_ELEMENTS = (1 << 31) - 1  # shaders address them with 32-bit signed integers
 
-Precision: TypeAlias = Literal["fp32", "fp16"]
+Precision: TypeAlias = Literal["fp32", "fp16", "fp16-fast"]
 StorageKind: TypeAlias = Literal["buffer", "texture"]
 
 

@@ -66,6 +66,7 @@ class Shader:
     spirv: bytes
     bindings: str
     subgroup_size: int
+    preferred_subgroup_size: int = 0
 
 
 class Range(NamedTuple):

@@ -7,43 +7,71 @@ from pathlib import Path
 from typing import Any
 
 from vkdelegate.serialization.errors import FormatError, InputError
-from vkdelegate.serialization.gpu_families import ADRENO, MALI, VIDEOCORE
-from vkdelegate.serialization.target import FEATURES, LIMITS, Target
+from vkdelegate.serialization.gpu_families import DISCRETE_COMPUTE_UNITS, GPU_FAMILIES
+from vkdelegate.serialization.plan import BINDING_ALIGNMENT
+from vkdelegate.serialization.target import FAST_DOTS, FEATURES, LIMITS, Target
 
-TARGET_VERSION = 1
+TARGET_VERSION = 2
 _MAX_FILE_BYTES = 1 << 20
 _NARROW_STORAGE = ("storage8", "storage16")
+_DESKTOP_FEATURES = (*_NARROW_STORAGE, "float16", "special_floats", "subgroups", "integer_dot")
+_LARGEST_RANGE = (1 << 31) - 1  # shaders address elements with 32-bit signed integers
+
+
+def _profile(family: str, **fields: Any) -> Target:
+    traits = GPU_FAMILIES[family]
+    known = {name: getattr(traits, name) for name in ("compute_units", "register_tile_threads", "rounds_half_to_even")}
+    return Target(family=family, **known | fields)
+
+
+def _desktop(family: str, has_matrix_units: bool = False, **fields: Any) -> Target:
+    usual = {
+        "features": (*_DESKTOP_FEATURES, *["cooperative_matrix"] * has_matrix_units),
+        "matrix_shape": (16, 16, 16) if has_matrix_units else (),
+        "max_invocations": 1024,
+        "max_shared_bytes": 32 << 10,
+        "max_buffer_range": 1 << 30,
+        "max_bindings": 24,
+        "max_image_extent": 2048,
+        "subgroup_size": GPU_FAMILIES[family].subgroup_size,
+    }
+    return _profile(family, **usual | fields)
+
 
 # Each holds what its whole family is reported to have. An unknown limit, or one that varies, is set low.
 PROFILES = {
     "minimum": Target(),
-    "raspberry-pi-5": Target(
+    "raspberry-pi-5": _profile(
+        "videocore",
         features=(*_NARROW_STORAGE, "subgroups"),
         max_invocations=256,
         max_buffer_range=1 << 30,
         subgroup_size=16,
-        compute_units=1,
-        register_tile_threads=VIDEOCORE.register_tile_threads,
     ),
-    "mali-valhall": Target(
+    "mali-valhall": _profile(
+        "mali",
         features=(*_NARROW_STORAGE, "float16", "subgroups"),
         max_invocations=256,
         max_shared_bytes=32 << 10,
         max_buffer_range=256 << 20,
         max_bindings=24,
         subgroup_size=16,
-        register_tile_threads=MALI.register_tile_threads,
     ),
-    "adreno": Target(
-        features=("float16",), max_invocations=256, compute_units=2, register_tile_threads=ADRENO.register_tile_threads
-    ),
-    "moltenvk": Target(
+    "adreno": _profile("adreno", features=("float16",), max_invocations=256),
+    "moltenvk": _profile(
+        "metal",
         features=(*_NARROW_STORAGE, "float16"),
         max_invocations=512,
         max_shared_bytes=32 << 10,
         max_buffer_range=256 << 20,
         max_bindings=24,
-        compute_units=8,
+    ),
+    "intel-xe": _desktop("intel"),
+    "intel-xe2": _desktop("intel-xe2", has_matrix_units=True, matrix_shape=(8, 16, 16)),
+    "amd-rdna2": _desktop("amd"),
+    "amd-rdna3": _desktop("amd", has_matrix_units=True),
+    "nvidia": _desktop(
+        "nvidia", has_matrix_units=True, max_shared_bytes=48 << 10, compute_units=DISCRETE_COMPUTE_UNITS
     ),
 }
 
@@ -89,13 +117,29 @@ def target_from_json(report: Any) -> Target:
         if type(value) is not type(defaults[key]):
             raise ValueError(f"'{key}' must be like {json.dumps(defaults[key])}")
     target = Target(**fields)
+    if "family" not in fields:
+        target = replace(target, family=_family_in_version_1(target))
+    for name, choices in (("family", GPU_FAMILIES), ("fast_dot", FAST_DOTS)):
+        if getattr(target, name) not in choices:
+            raise ValueError(f"'{name}' must be one of {', '.join(choices)}")
     if unknown := [name for name in target.features if str(name) not in FEATURES]:
         raise ValueError(f"the feature {unknown[0]!r} is not one of {', '.join(FEATURES)}")
     if low := [name for name in (*LIMITS, "subgroup_size", "compute_units") if getattr(target, name) < 1]:
         raise ValueError(f"'{low[0]}' must be at least 1")
+    if target.max_allocation < BINDING_ALIGNMENT:
+        raise ValueError(f"'max_allocation' must be at least {BINDING_ALIGNMENT}")
     if target.subgroup_size.bit_count() != 1:
         raise ValueError("'subgroup_size' must be a power of two")
     has_shape = len(target.matrix_shape) == 3 and all(size in (8, 16) for size in target.matrix_shape)
     if "cooperative_matrix" in target.features and not has_shape:
         raise ValueError("'matrix_shape' must be three sizes, each 8 or 16")
-    return replace(target.without(), max_buffer_range=min(target.max_buffer_range, (1 << 31) - 1))
+    return replace(target.without(), max_buffer_range=min(target.max_buffer_range, _LARGEST_RANGE))
+
+
+def _family_in_version_1(target: Target) -> str:
+    """It did not name one, but held what the families then differed in."""
+    if target.register_tile_threads == GPU_FAMILIES["mali"].register_tile_threads:
+        return "mali"
+    if target.register_tile_threads:
+        return "videocore" if target.subgroup_size == 16 else "adreno"
+    return "nvidia" if target.rounds_half_to_even else "unknown"

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from vkdelegate.serialization.gpu_families import GPU_FAMILIES, GpuFamily
+
 FEATURES = {
     "storage8": "8-bit buffer access",
     "storage16": "16-bit buffer access",
@@ -13,6 +15,7 @@ FEATURES = {
     "integer_dot": "8-bit integer dot products",
     "cooperative_matrix": "cooperative matrices with half operands and single-precision sums",
 }
+FAST_DOTS = ("signed", "mixed", "none")
 LIMITS = {
     "max_invocations": "threads in a workgroup",
     "max_shared_bytes": "bytes of shared memory",
@@ -37,9 +40,22 @@ class Target:
     subgroup_size: int = 1
     matrix_shape: tuple[int, ...] = ()  # M, N and K of one cooperative multiplication
     rounds_half_to_even: bool = False  # Vulkan lets a driver truncate when it converts to half
-    # These only rank kernels.
+    max_allocation: int = 1 << 30  # bytes
+    # These only shape and rank kernels.
+    family: str = "unknown"
+    fast_dot: str = "signed"  # the products of bytes that have an instruction: one of FAST_DOTS
     compute_units: int = 4  # workgroups that run side by side
     register_tile_threads: int = 0  # where shared memory is slow: the workgroup size for kernels that use none
+
+    @property
+    def traits(self) -> GpuFamily:
+        return GPU_FAMILIES[self.family]
+
+    @property
+    def useful_features(self) -> set[str]:
+        """For built-in kernels."""
+        is_emulated = self.fast_dot == "none"
+        return set(self.without(*self.traits.avoided, *["integer_dot"] * is_emulated).features)
 
     def without(self, *features: str) -> "Target":
         kept = [name for name in self.features if name not in features]
@@ -58,6 +74,10 @@ class Target:
             self.without(*(name for name in self.features if name not in profile.features)),
             rounds_half_to_even=self.rounds_half_to_even and profile.rounds_half_to_even,
             register_tile_threads=profile.register_tile_threads,
+            family=profile.family,
+            fast_dot=profile.fast_dot,
+            compute_units=profile.compute_units,
+            max_allocation=min(self.max_allocation, profile.max_allocation),
             **{name: min(getattr(self, name), getattr(profile, name)) for name in LIMITS},
         )
 

@@ -36,6 +36,9 @@ class Variant:
     def __getitem__(self, name: str) -> Any:
         return dict(self.choices)[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict(self.choices).get(name, default)
+
     def __str__(self) -> str:
         return f"{self.template}({', '.join(f'{name}={value}' for name, value in self.choices)})"
 
@@ -82,7 +85,8 @@ def expand_variants(template: str, declaration: Mapping[str, Any]) -> tuple[Vari
 
 
 def supported_variants(template: str, target: Target) -> list[Variant]:
-    return [variant for variant in declared_variants(template) if variant.features.issubset(target.features)]
+    features = target.useful_features
+    return [variant for variant in declared_variants(template) if variant.features <= features]
 
 
 def render(variant: Variant, context: Mapping[str, Any]) -> str:

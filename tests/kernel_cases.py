@@ -39,6 +39,7 @@ CASES = {
     "depthwise": lambda: Traced(nn.Conv2d(24, 24, (3, 5), (2, 1), 2, groups=24), torch.randn(2, 24, 9, 11)),
     "matmul_shared": lambda: Traced(nn.Linear(300, 133), torch.randn(131, 300)),
     "matmul_cooperative": lambda: Traced(nn.Linear(600, 136), torch.randn(131, 600), precision="fp16"),
+    "matmul_half": lambda: Traced(nn.Linear(600, 136), torch.randn(131, 600), precision="fp16-fast"),
     "transpose": lambda: Traced(lambda x: (x + 1).permute(2, 1, 0).contiguous(), torch.randn(72, 3, 136)),
     "matmul_register": lambda: case("matmul_shared"),
     "matmul_integer": lambda: Traced(
@@ -46,6 +47,7 @@ CASES = {
     ),
     "matvec": lambda: Traced(Gate(328, 37), torch.randn(3, 328)),
     "attention_vector": lambda: Traced(_few_queries, torch.randn(2, 4, 2, 24), *torch.randn(2, 2, 2, 1101, 24)),
+    "attention_register": lambda: case("attention_shared"),
     "attention_shared": lambda: _attention("fp32"),
     "attention_cooperative": lambda: _attention("fp16"),
 }

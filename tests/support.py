@@ -36,7 +36,7 @@ from vkdelegate.tools.tensors import to_array as to_numpy
 ROOT = Path(__file__).parent.parent
 VKDELEGATE = sys.executable, "-c", "from vkdelegate.tools.cli import main; main()"
 # Relative L2 error. Half has 11 bits, so one rounding costs up to 5e-4.
-TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3}
+TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "fp16-fast": 2e-3}
 # One element may be off by this many tolerances, as a share of the largest expected value.
 WORST_ELEMENT = 2
 

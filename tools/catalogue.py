@@ -16,14 +16,16 @@ from vkdelegate.shaders.variants import Variant, declared_variants, templates
 from vkdelegate.tools import workloads
 
 # No real device: one that every variant fits.
-ROOMY = Target(tuple(FEATURES), 1024, 64 << 10, subgroup_size=8, matrix_shape=(8, 8, 8))
+ROOMY = Target(tuple(FEATURES), 1024, 64 << 10, subgroup_size=8, matrix_shape=(8, 8, 8), family="software")
 
 _EXAMPLES: dict[str, Callable[[], workloads.Workload]] = {
     "attention_cooperative": lambda: workloads.attention(40, 72, "fp16"),
+    "attention_register": lambda: workloads.attention(40, 72),
     "attention_shared": lambda: workloads.attention(40, 72),
     "attention_vector": lambda: workloads.attention(1, 72),
     "depthwise": lambda: workloads.convolution(9, 16, is_depthwise=True),
     "matmul_cooperative": lambda: workloads.linear(40, 48, 320, "fp16"),
+    "matmul_half": lambda: workloads.linear(40, 48, 320, "fp16-fast"),
     "matmul_integer": lambda: workloads.integer_matmul(40, 48, 320),
     "matmul_register": lambda: workloads.linear(40, 48, 320),
     "matmul_shared": lambda: workloads.linear(40, 48, 320),
@@ -40,15 +42,20 @@ def all_variants() -> list[Variant]:
     return [variant for template in templates() for variant in declared_variants(template)]
 
 
+def example_kind(variant: Variant) -> str:
+    """The template whose example suits it."""
+    return "matmul_half" if variant.get("half") else "matmul_integer" if variant.get("dot") else variant.template
+
+
 @cache
-def _jobs(template: str, target: Target) -> Sequence[Job]:
-    planner = Planner(whole_range(_EXAMPLES[template]().graph, target), target)
+def _jobs(kind: str, target: Target) -> Sequence[Job]:
+    planner = Planner(whole_range(_EXAMPLES[kind]().graph, target), target)
     return list(planner.jobs(planner.waves))
 
 
 def example_job(variant: Variant, target: Target) -> Job | None:
     """None if the variant is beyond the target's features or limits."""
-    jobs = _jobs(variant.template, target)
+    jobs = _jobs(example_kind(variant), target)
     return next((job for job in jobs if variant in candidates(job)), None)
 
 

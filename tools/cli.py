@@ -8,7 +8,7 @@ import typer
 
 from vkdelegate.serialization.errors import VkDelegateError
 from vkdelegate.tools import console
-from vkdelegate.tools.commands import doctor, export, generate, ops, probe, profile, run, shaders, tune, verify
+from vkdelegate.tools.commands import audit, doctor, export, generate, ops, probe, profile, run, shaders, tune, verify
 
 _INTERRUPTED = 130
 
@@ -28,6 +28,7 @@ for _command in (
     profile.profile,
     tune.tune,
     doctor.doctor,
+    audit.audit,
     probe.probe,
     ops.ops,
     shaders.shaders,
@@ -64,3 +65,7 @@ def _exit_now(status: int) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -24,6 +24,8 @@ from vkdelegate.tools.workbench import TOLERANCES, distance, open_bench
 
 Case = tuple[str, Callable[..., Any], Sequence[torch.Tensor]]
 
+_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -65,8 +67,8 @@ def run_case(case: Case, options: Options, seconds: float) -> Iterator[Row]:
         expected = list(map(to_array, pytree.tree_leaves(model(*inputs))))
     shape = " ".join(describe(array.dtype.name, array.shape) for array in arrays)
     program = None
-    for precision in get_args(Precision):
-        is_rounded = precision == "fp16" or any(array.dtype.itemsize == 2 for array in expected)
+    for precision in _PRECISIONS:
+        is_rounded = precision != "fp32" or any(array.dtype.itemsize == 2 for array in expected)
         for storage in [options.storage] if options.storage else get_args(StorageKind):
             try:
                 program = program or decompose(capture(model, inputs, None, None))

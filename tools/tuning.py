@@ -20,7 +20,7 @@ from vkdelegate.tools.workbench import Workbench, distance
 
 _CLEAR_WIN = 0.97  # a smaller gain is within the noise
 # Candidates add in different orders, and a deep model magnifies that. A wrong kernel is off by far more.
-_AGREEMENT = {"fp32": 1e-3, "fp16": 5e-2}
+_AGREEMENT = {"fp32": 1e-3, "fp16": 5e-2, "fp16-fast": 5e-2}
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def _first_finding(
             return finding(node, "a NaN appears, in PyTorch too", "Check the model and its inputs")
         if error <= tolerance:
             continue
-        is_half = graph.precision == "fp16"
+        is_half = graph.precision != "fp32"
         if is_half and _peak(expected(origin := first_beyond_half(value))) > HALF_MAX:
             node, problem = producers[origin], f"it reaches {_peak(expected(origin)):.3g}, which overflows half"
         elif _has_nan(result) and not _has_nan(wanted):

@@ -28,7 +28,7 @@ class _Builder:
     def tensor(self, *shape: int, dtype: str = "float32", is_weight: bool = False) -> Value:
         """Small multiples of an eighth, which every precision holds exactly."""
         codes = self._random.integers(-8, 8, shape, np.int8)
-        stored = "float16" if is_weight and self._precision == "fp16" else dtype
+        stored = "float16" if is_weight and self._precision != "fp32" else dtype
         name = f"tensor{len(self.arrays)}"
         value = Value(name, dtype, shape, WeightData(name, stored) if is_weight else None)
         self.arrays[value] = codes if dtype == "int8" else (codes * np.float32(0.125)).astype(stored, copy=False)

@@ -132,7 +132,7 @@ def capture_decoder(model: Any, context: int, chunk: int, precision: Precision) 
             "Export it without --task text-generation"
         ) from error
     for key, cache in decoder.named_buffers(recurse=False):
-        setattr(decoder, key, torch.zeros_like(cache, dtype=torch.float16 if precision == "fp16" else None))
+        setattr(decoder, key, torch.zeros_like(cache, dtype=torch.float16 if precision != "fp32" else None))
 
     example = tokens[:, : min(chunk, _TRIAL_TOKENS)].clone(), torch.tensor([0])
     with hosting(model):

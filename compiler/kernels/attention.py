@@ -18,6 +18,7 @@ TEMPLATES: tuple[str, ...] = ("attention_cooperative", "attention_shared")
 
 _QUERIES_AND_OUTPUTS = 1.5  # registers for each output, with the half of a query
 _OTHER_REGISTERS = 56  # of a thread, beside those and the vectors on their way
+_SOFTMAX_REGISTERS = 28  # the largest scores, sums and scales of four queries, and a vector of each
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ def _round_up(value: Dim, multiple: int) -> int:
 
 def _tiling(key_size: Dim, value_size: Dim, variant: Variant, target: Target) -> _Tiling | None:
     if variant.template == "attention_cooperative":
-        block, splits = target.matrix_shape[0], variant["splits"]
-        rows, own_columns = variant["query_blocks"] * block, variant["key_blocks"] * block
-        lanes = target.subgroup_size // block
-        if len(set(target.matrix_shape)) > 1 or not lanes or own_columns % (8 * lanes):
+        block_rows, block, splits = target.matrix_shape[0], max(target.matrix_shape[1:]), variant["splits"]
+        rows, own_columns = variant["query_blocks"] * block_rows, variant["key_blocks"] * block
+        lanes = target.subgroup_size // block_rows
+        if not lanes or own_columns % (8 * lanes):
             return None
         keys, values = _round_up(key_size, block) // 8, _round_up(value_size, block) // 8
         tile = max(rows * (keys + 1), splits * own_columns * (keys + values + 2))
@@ -62,16 +63,31 @@ def _tiling(key_size: Dim, value_size: Dim, variant: Variant, target: Target) ->
     return tiles if tiles.threads <= target.max_invocations and shared_bytes <= target.max_shared_bytes else None
 
 
+def largest_head(attention: Attention) -> int:
+    return max(upper(attention.keys.shape[3]), upper(attention.values.shape[3]))
+
+
+def _held(tiles: _Tiling, size: int, variant: Variant) -> float:
+    """The registers for a thread's queries and outputs, and for the keys and values on their way."""
+    outputs = tiles.rows * size * variant.get("splits", 1)
+    fetched = 4 * tiles.columns * (tiles.key_vectors + tiles.value_vectors)
+    return float(_QUERIES_AND_OUTPUTS * outputs + fetched) / tiles.threads
+
+
+def registers(job: Job, variant: Variant) -> int:
+    size = largest_head(job.primitive(Attention))
+    tiles = _tiling(size, size, variant, job.target)
+    assert tiles
+    return math.ceil(_held(tiles, size, variant) + 2 * tiles.rows * tiles.columns / tiles.threads) + _SOFTMAX_REGISTERS
+
+
 def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
     size = _round_up(problem.size, ROW_ALIGNMENT)
     tiles = _tiling(size, size, variant, target)
     assert tiles
     steps, scores = math.ceil(problem.keys / problem.splits / tiles.columns), tiles.rows * tiles.columns
     count = problem.heads * problem.splits * math.ceil(problem.queries / tiles.rows)
-    outputs = tiles.rows * size * dict(variant.choices).get("splits", 1)
-    fetched = 4 * tiles.columns * (tiles.key_vectors + tiles.value_vectors)
-    registers = (_QUERIES_AND_OUTPUTS * outputs + fetched) / tiles.threads + _OTHER_REGISTERS
-    groups, rounds = occupancy(count, problem.units, tiles.threads, registers)
+    groups, rounds = occupancy(count, problem.units, tiles.threads, _held(tiles, size, variant) + _OTHER_REGISTERS)
     return {
         "dispatch": 1,
         # What the workgroups on a compute unit take turns at, for each element.
@@ -94,11 +110,11 @@ def candidates(job: Job) -> Costs:
     attention, problem, target = job.primitive(Attention), attention_problem(job), job.target
     if attention.newest_row:
         return {}
-    size = max(upper(attention.keys.shape[3]), upper(attention.values.shape[3]))
+    size = largest_head(attention)
 
     def cost(variant: Variant) -> float:
         time = nanoseconds(variant.template, terms(replace(problem, size=size), variant, target))
-        return time * (1 if "subgroups" in variant.features else FALLBACK_PENALTY)
+        return time * (1 if "subgroups" in variant.features else FALLBACK_PENALTY) * job.shared_memory_penalty
 
     templates = TEMPLATES if job.kernel.root.allows_half else ("attention_shared",)
     variants = (variant for template in templates for variant in supported_variants(template, target))
@@ -154,9 +170,13 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     }
     options |= {"shuffle_span": job.shuffle_span(variant), "key_vectors": tiles.key_vectors}
     if is_cooperative:
-        block = job.target.matrix_shape[0]
-        chunks = variant["key_blocks"] * block * block // (8 * job.target.subgroup_size)
-        options |= {"block": block, "value_blocks": tiles.value_vectors * 8 // block, "chunks": chunks}
+        (block_m, block_n, _), own_keys = job.target.matrix_shape, tiles.columns // variant["splits"]
+        constants |= dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K"), job.target.matrix_shape))
+        options |= {
+            "value_blocks": tiles.value_vectors * 8 // block_n,
+            "blocks_in_scores": own_keys // block_n,
+            "chunks": own_keys * block_m // (8 * job.target.subgroup_size),
+        }
     groups = batch * heads * root.splits * ceil_div(queries, tiles.rows)
     work = 4 * upper(batch * heads * queries * root.keys.shape[2] * value_size)
     return Launch(groups, tiles.threads, work, constants, options)

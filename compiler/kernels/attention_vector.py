@@ -6,7 +6,7 @@ from dataclasses import replace
 from vkdelegate.compiler.codegen.hooks import Hooks
 from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
 from vkdelegate.compiler.ir.primitives import Attention
-from vkdelegate.compiler.kernels.attention import scoring
+from vkdelegate.compiler.kernels.attention import largest_head, scoring
 from vkdelegate.compiler.kernels.cost_model import AttentionProblem, Terms, attention_problem, nanoseconds, occupancy
 from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
 from vkdelegate.serialization.symbolic import upper
@@ -29,16 +29,21 @@ def _lanes(size: int) -> int:
     return 1 << (math.ceil(size / ROW_ALIGNMENT) - 1).bit_length()
 
 
-def _largest_head(attention: Attention) -> int:
-    return max(upper(attention.keys.shape[3]), upper(attention.values.shape[3]))
+def _held(variant: Variant, heads: int) -> int:
+    """The registers for a thread's keys, values, queries and totals."""
+    return int(2 * ROW_ALIGNMENT * (variant["depth"] + heads))
+
+
+def registers(job: Job, variant: Variant) -> int:
+    heads = _heads_together(job.primitive(Attention).group, variant)
+    return _held(variant, heads) + int(variant["depth"]) * ROW_ALIGNMENT
 
 
 def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
     threads, depth, heads = variant["size"], variant["depth"], _heads_together(problem.group, variant)
     steps = math.ceil(problem.keys / problem.splits / (threads / _lanes(problem.size) * depth))
     count = problem.heads / heads * problem.queries * problem.splits
-    registers = 2 * ROW_ALIGNMENT * (depth + heads) + _OTHER_REGISTERS
-    groups, rounds = occupancy(count, problem.units, threads, registers)
+    groups, rounds = occupancy(count, problem.units, threads, _held(variant, heads) + _OTHER_REGISTERS)
     return {
         "dispatch": 1,
         # What the workgroups on a compute unit take turns at, for each thread.
@@ -54,7 +59,7 @@ def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
 
 
 def candidates(job: Job) -> Costs:
-    size = _largest_head(job.primitive(Attention))
+    size = largest_head(job.primitive(Attention))
     problem = replace(attention_problem(job), size=size)
 
     def fits(variant: Variant) -> bool:
@@ -82,7 +87,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     hooks.store(ROW_ALIGNMENT)
     constants |= {"KEY_VECTORS": size // ROW_ALIGNMENT, "VALUE_VECTORS": root.values.shape[3] // ROW_ALIGNMENT}
     options |= {
-        "lanes": _lanes(_largest_head(root)),
+        "lanes": _lanes(largest_head(root)),
         "has_newest": root.newest_row is not None,
         "heads": _heads_together(root.group, variant),
         "shuffle_span": job.shuffle_span(variant),

@@ -1,7 +1,7 @@
 """The time of a kernel that competes with others: a sum of terms, each an amount times a fitted price.
 
 A family's `terms` says what each amount is. `benchmarks/fit_costs.py` fits the prices, in nanoseconds, to the timings
-in `benchmarks/kernel_times.csv`, and writes them to `prices.json`.
+in `benchmarks/kernel_times/`, and writes them to `prices.json`.
 """
 
 import json
@@ -20,6 +20,7 @@ Terms: TypeAlias = dict[str, float]
 
 _UNIT_REGISTERS = 65536
 _UNIT_THREADS = 2048
+_USUAL_CACHE_FILL = 1 / 8  # a guess: every text passes the early positions, and few reach the late ones
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,11 @@ def matmul_problem(job: Job) -> MatmulProblem:
 
 
 def attention_problem(job: Job) -> AttentionProblem:
-    """A causal query sees half of the keys on average, and so does one at an unknown place in a cache."""
     attention = job.primitive(Attention)
     batch, heads, queries, size = (max(job.size(size), 1) for size in attention.queries.shape)
-    keys = max(job.size(attention.keys.shape[2]) // (2 if attention.scoring.is_causal else 1), 1)
+    keys = max(job.size(attention.keys.shape[2]), 1)
+    if attention.scoring.is_causal:  # a query sees the past, and on average half of the new keys
+        keys = int(max(keys - queries, 0) * _USUAL_CACHE_FILL) + (min(queries, keys) + 1) // 2
     keys = min(keys, attention.scoring.window or attention.scoring.chunk or keys)
     units, has_bias = job.target.compute_units, attention.bias is not None
     return AttentionProblem(batch * heads, queries, keys, size, attention.splits, units, attention.group, has_bias)

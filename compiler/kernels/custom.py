@@ -26,6 +26,10 @@ def _sizes(name: str, shape: Shape) -> dict[str, Dim | str]:
     return {f"{name}_numel": product(shape), **{f"{name}_size{axis}": size for axis, size in enumerate(shape)}}
 
 
+def registers(job: Job, variant: Variant) -> int:
+    return 0  # only the shader's author knows
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root = job.primitive(Custom)
     chosen, compute_type = root.variants[variant["number"]], hooks.bindings.compute_type

@@ -31,6 +31,11 @@ def candidates(job: Job) -> Costs:
     return by_rank((v for v in variants if exact_divide(channels, v["width"]) is not None), rank)
 
 
+def registers(job: Job, variant: Variant) -> int:
+    """Its sums, one row of weights, and two inputs."""
+    return int(variant["width"] * (variant["pixels"] + upper(job.primitive(Depthwise).weights.shape[1]) + 2))
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root = job.primitive(Depthwise)
     padded, weights = root.padded, root.weights
@@ -53,8 +58,8 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     row_elements = (len(columns) + taps_x) * variant["width"]
     options = {
         "columns": columns,
-        "is_short": taps_y * taps_x <= _UNROLLED_TAPS,
-        "awaits": row_elements <= _AWAITED_ELEMENTS and not job.target.register_tile_threads,
+        "is_short": taps_y * taps_x <= _UNROLLED_TAPS and not job.target.traits.is_lean,
+        "awaits": row_elements <= _AWAITED_ELEMENTS and job.target.traits.delays_loads,
     }
     groups = ceil_div(_items(job, variant), PORTABLE_THREADS)
     return Launch(groups, PORTABLE_THREADS, upper(root.numel) * taps_y * taps_x * 4, constants, options)

@@ -19,6 +19,7 @@ Costs: TypeAlias = dict[Variant, float]
 # Not measured: enough that a variant which does without a feature is used only where the device lacks it.
 FALLBACK_PENALTY = 2
 _COST_OF_A_RANK = 0.1
+_SLOW_SHARED_MEMORY = 16  # not measured: large enough that a mobile GPU multiplies in registers
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Job:
     target: Target
     share: float = 1.0  # of the device; less where other matmuls run beside this one
     sample: Sample = field(default_factory=dict)
+    allows_half_sums: bool = False
 
     def size(self, dim: Dim) -> int:
         """At the sample. That only ranks variants: each has to be right up to the symbols' bounds."""
@@ -57,6 +59,11 @@ class Job:
         """Roughly how many threads it takes to keep the device busy."""
         return self.target.compute_units * 512
 
+    @property
+    def shared_memory_penalty(self) -> float:
+        """For a variant that passes its operands through shared memory."""
+        return _SLOW_SHARED_MEMORY if self.target.register_tile_threads else 1
+
     def shuffle_span(self, variant: Variant) -> int:
         return shuffle_span(variant, self.target)
 
@@ -85,6 +92,9 @@ class Family(Protocol):
 
     def candidates(self, job: Job) -> Costs:
         """The variants that are correct for the job and within the target's limits."""
+
+    def registers(self, job: Job, variant: Variant) -> int:
+        """For the values that one thread holds at once. Its addresses take more."""
 
     def launch(self, job: Job, variant: Variant, hooks: Hooks) -> Launch:
         """Define the template's hooks, and give everything else that it needs."""

@@ -7,19 +7,38 @@ from vkdelegate.compiler.ir.expressions import Field, Scalar, cast
 from vkdelegate.compiler.ir.primitives import Matmul, field
 from vkdelegate.compiler.kernels.cost_model import MatmulProblem, Terms, matmul_problem, nanoseconds, occupancy
 from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
-from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, tiling
+from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, Tiling, tiling
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.dtypes import literal
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_shared", "matmul_integer")
+TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_half", "matmul_shared", "matmul_integer")
 
 _EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
 _OTHER_REGISTERS = 56  # of a thread, beside its sums and the vectors on their way
 _NORM_REGISTERS = 56  # that a folded norm adds
-_SLOW_SHARED_MEMORY = 16  # not measured: large enough that a mobile GPU multiplies in registers
+
+
+def _held(tiles: Tiling, variant: Variant, depth: int) -> float:
+    """The registers for a thread's sums, and for the vectors on their way."""
+    tile_m, tile_n, tile_k = tiles.tile
+    sums = tile_m * tile_n * variant["slices"] * (2 if variant.template == "matmul_half" else 1)
+    held_steps = min(2 * variant["depth"] - 1, math.ceil(depth / tile_k))
+    return float(sums + 4 * held_steps * (tile_m + tile_n) * tiles.step_vectors) / tiles.threads
+
+
+def registers(job: Job, variant: Variant) -> int:
+    tiles, matmul = tiling(variant, job.target), job.primitive(Matmul)
+    assert tiles
+    rows, columns = tiles.tile[0] // variant["grid_m"], tiles.tile[1] // variant["grid_n"]
+    if tiles.is_cooperative:  # RDNA3 holds each operand twice
+        operands = (columns + tiles.block[0]) * tiles.block[2] / job.target.subgroup_size
+    else:
+        operands = 4 * (rows + 4)
+    addresses = 2 * sum(tiles.tile[:2]) * tiles.step_vectors / tiles.threads
+    return math.ceil(_held(tiles, variant, upper(matmul.depth)) + operands + addresses)
 
 
 def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
@@ -31,10 +50,9 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     operand_bits, sums = BITS[OPERAND_DTYPES[variant.template]], area * variant["slices"]
     converted = (tile_m * (problem.a_bits != operand_bits) + tile_n * (problem.b_bits != operand_bits)) * tile_k
     count = problem.batch * math.ceil(problem.m / tile_m) * math.ceil(problem.n / tile_n)
-    held_steps = min(2 * variant["depth"] - 1, steps)
-    registers = (sums + 4 * held_steps * loads) / tiles.threads + _OTHER_REGISTERS + _NORM_REGISTERS * problem.is_normed
+    held = _held(tiles, variant, problem.k) + _OTHER_REGISTERS + _NORM_REGISTERS * problem.is_normed
     step_bytes = (tile_m * problem.a_bits + tile_n * problem.b_bits) * tile_k / 8
-    groups, rounds = occupancy(count, problem.units, tiles.threads, registers)
+    groups, rounds = occupancy(count, problem.units, tiles.threads, held)
     return {
         **problem.streaming,
         # What all compute units take turns at: the cache that they share.
@@ -60,6 +78,10 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     }
 
 
+def may_sum_in_half(job: Job) -> bool:
+    return job.allows_half_sums and job.kernel.root.allows_half and not job.primitive(Matmul).is_on_codes
+
+
 def _templates(job: Job) -> list[str]:
     matmul = job.primitive(Matmul)
     if matmul.unnormalized or len(job.kernel.stages) > 1:
@@ -69,7 +91,8 @@ def _templates(job: Job) -> list[str]:
     # Half holds 8-bit codes exactly.
     is_exact = matmul.is_on_codes and not matmul.scales and upper(matmul.depth) <= _EXACT_DEPTH
     allows_half = is_exact or (job.kernel.root.allows_half and matmul.dtype != "int32")
-    return ["matmul_cooperative"] * allows_half + ["matmul_integer" if matmul.is_on_codes else "matmul_shared"]
+    plain = ["matmul_integer"] if matmul.is_on_codes else ["matmul_shared", *["matmul_half"] * may_sum_in_half(job)]
+    return ["matmul_cooperative"] * allows_half + plain
 
 
 def candidates(job: Job) -> Costs:
@@ -80,17 +103,13 @@ def candidates(job: Job) -> Costs:
         if variant.template == "matmul_cooperative":
             return time
         is_emulated = variant.template == "matmul_integer" and not variant["dot"]
-        return (
-            time
-            * (FALLBACK_PENALTY if is_emulated else 1)
-            * (_SLOW_SHARED_MEMORY if target.register_tile_threads else 1)
-        )
+        return time * (FALLBACK_PENALTY if is_emulated else 1) * job.shared_memory_penalty
 
     variants = (variant for template in _templates(job) for variant in supported_variants(template, target))
     return {variant: cost(variant) for variant in variants if tiling(variant, target)}
 
 
-def _as_floats(codes: Field, scales: Field | None = None) -> Field:
+def as_floats(codes: Field, scales: Field | None = None) -> Field:
     def element(at: tuple[Dim, ...]) -> Scalar:
         value = cast(codes.at(at), "float32")
         return value * scales.at((*at[:2], at[2] // (codes.shape[2] // scales.shape[2]))) if scales else value
@@ -105,7 +124,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     tiles, operand_dtype = tiling(variant, job.target), OPERAND_DTYPES[variant.template]
     assert tiles
     if root.is_on_codes and tiles.is_cooperative:
-        a, b, scales = _as_floats(a), _as_floats(b, scales), None
+        a, b, scales = as_floats(a), as_floats(b, scales), None
     hooks.load_vector("load_a", a, operand_dtype)
     hooks.load_vector("load_b", b, operand_dtype)
     width = max(job.vector_width(n), 4)

@@ -8,7 +8,12 @@ from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.variants import Variant, supported_variants
 
-OPERAND_DTYPES = {"matmul_cooperative": "float16", "matmul_shared": "float32", "matmul_integer": "int8"}
+OPERAND_DTYPES = {
+    "matmul_cooperative": "float16",
+    "matmul_half": "float16",
+    "matmul_shared": "float32",
+    "matmul_integer": "int8",
+}
 _SMALL_SHARED_VECTORS = 1024
 
 

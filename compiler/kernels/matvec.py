@@ -20,6 +20,7 @@ TEMPLATES: tuple[str, ...] = ("matvec",)
 _LOADS_IN_FLIGHT = 8  # of one thread
 _MOST_VECTORS = 64  # tiles are faster well before this, and the prices are fitted no further
 _WIDEST_VECTOR = 16  # elements; more were slower
+_LEAN_VECTOR = 8
 _OTHER_REGISTERS = 32  # of a thread, beside its sums and the vectors on their way
 
 
@@ -29,7 +30,7 @@ def _width(bits: int, depth: Dim) -> int:
 
 
 def _vectors(variant: Variant) -> int:
-    return int(dict(variant.choices).get("vectors", 1))
+    return int(variant.get("vectors", 1))
 
 
 def _unrolled(rounds: int, variant: Variant, matrices: int) -> int:
@@ -44,9 +45,9 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     steps = math.ceil(problem.k / width / lanes)
     unrolled = _unrolled(steps, variant, problem.matrices)
     teams = problem.batch * math.ceil(problem.m / vectors) * math.ceil(problem.n / variant["rows"])
-    registers = vectors * (rows + unrolled * width) + unrolled * rows * width * problem.b_bits / 32 + _OTHER_REGISTERS
-    groups, rounds = occupancy(teams * lanes / PORTABLE_THREADS, problem.units, PORTABLE_THREADS, registers)
-    exchanges = vectors * (rows + problem.is_normed) * math.log2(lanes)
+    held = vectors * (rows + unrolled * width) + unrolled * rows * width * problem.b_bits / 32 + _OTHER_REGISTERS
+    groups, rounds = occupancy(teams * lanes / PORTABLE_THREADS, problem.units, PORTABLE_THREADS, held)
+    exchanges = vectors * (rows + problem.is_normed) + math.log2(lanes)
     return {
         **problem.streaming,
         # What the workgroups on a compute unit take turns at, counted for one of their threads.
@@ -85,10 +86,27 @@ def candidates(job: Job) -> Costs:
 
     def fits(variant: Variant) -> bool:
         sums = _vectors(variant) * (variant["rows"] * problem.matrices + problem.is_normed)
-        shared_bytes = 4 * sums * PORTABLE_THREADS * (variant["lanes"] > job.shuffle_span(variant))
+        span = job.shuffle_span(variant)
+        shared_bytes = 4 * math.ceil(sums / span) * PORTABLE_THREADS * (variant["lanes"] > span)
         return bool(shared_bytes <= job.target.max_shared_bytes) and _vectors(variant) < 2 * most_rows
 
     return {variant: cost(variant) for variant in supported_variants("matvec", job.target) if fits(variant)}
+
+
+def _shape_of_loop(job: Job, variant: Variant) -> tuple[int, int]:
+    """The elements of a vector, and the rounds that are unrolled."""
+    matmul = job.primitive(Matmul)
+    width = _width(job.bits_read(matmul.b), matmul.depth)
+    if job.target.traits.is_lean:
+        return min(width, _LEAN_VECTOR), 1
+    return width, _unrolled(math.ceil(upper(matmul.depth) // width / variant["lanes"]), variant, len(job.kernel.stages))
+
+
+def registers(job: Job, variant: Variant) -> int:
+    """Its sums, its vectors, the weights on their way, and one vector of those decoded."""
+    (width, unrolled), rows = _shape_of_loop(job, variant), variant["rows"] * len(job.kernel.stages)
+    words = math.ceil(width * job.bits_read(job.primitive(Matmul).b) / 32) + 1
+    return int(_vectors(variant) * (rows + 1 + width) + unrolled * rows * words + width)
 
 
 def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
@@ -105,7 +123,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root = job.primitive(Matmul)
     matrices = [stage.primitive.operands["b"] for stage in job.kernel.stages]
     (batch, m, n), k = root.shape, root.depth
-    width = _width(job.bits_read(root.b), k)
+    width, unrolled = _shape_of_loop(job, variant)
     hooks.load("load_vector", root.a, width)
     if root.unnormalized:
         hooks.load("load_unnormalized", root.unnormalized, width)
@@ -121,8 +139,8 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         "vectors": _vectors(variant),
         "is_scaled": is_scaled,
         "is_normed": root.unnormalized is not None,
-        "unrolled": _unrolled(math.ceil(upper(k) // width / variant["lanes"]), variant, len(matrices)),
-        "awaits": variant["rows"] * len(matrices) <= _LOADS_IN_FLIGHT and not job.target.register_tile_threads,
+        "unrolled": unrolled,
+        "awaits": variant["rows"] * len(matrices) <= _LOADS_IN_FLIGHT and job.target.traits.delays_loads,
         "shuffle_span": job.shuffle_span(variant),
     }
     epsilon = literal(root.epsilon, "float32")

@@ -22,6 +22,11 @@ def candidates(job: Job) -> Costs:
     return by_rank(legal, lambda variant: (not variant["shuffle"], abs(math.log(variant["lanes"] / ideal))))
 
 
+def registers(job: Job, variant: Variant) -> int:
+    length = job.primitive(Norm).shape[1]
+    return math.ceil(upper(length) / variant["lanes"]) + 3 * job.vector_width(length)
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root = job.primitive(Norm)
     rows, length = root.shape

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from vkdelegate.compiler.codegen.hooks import Hooks
+from vkdelegate.compiler.ir.expressions import loads
 from vkdelegate.compiler.ir.layout import index_at, natural_order
 from vkdelegate.compiler.ir.limits import PORTABLE_THREADS
 from vkdelegate.compiler.ir.operations import identity
@@ -40,9 +41,10 @@ def _extents(job: Job, across: bool) -> tuple[int, Dim, Dim]:
     return (width, root.numel // width, length) if across else (width, root.numel, length // width)
 
 
-def _unrolled(rounds: int) -> int:
+def _unrolled(job: Job, steps: Dim, variant: Variant) -> int:
     """The rounds in each turn of the loop: as few turns as may be, evenly filled."""
-    turns = max(math.ceil(rounds / _UNROLLED_ROUNDS), 1)
+    rounds = math.ceil(upper(steps) / variant["lanes"])
+    turns = max(math.ceil(rounds / (1 if job.target.traits.is_lean else _UNROLLED_ROUNDS)), 1)
     return math.ceil(rounds / turns)
 
 
@@ -64,6 +66,11 @@ def candidates(job: Job) -> Costs:
         return variant["across"] != is_kept_innermost, not variant["shuffle"], abs(math.log(variant["lanes"] / ideal))
 
     return by_rank(filter(is_legal, supported_variants("reduce", job.target)), rank)
+
+
+def registers(job: Job, variant: Variant) -> int:
+    width, _, _ = _extents(job, variant["across"])
+    return width * (len(loads(job.primitive(Reduce).values.body)) + 2)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
@@ -89,7 +96,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         **combining_options(root.operation, root.dtype, hooks),
         "results": results,
         "shuffle_span": job.shuffle_span(variant),
-        "unrolled": _unrolled(math.ceil(upper(steps) / variant["lanes"])),
+        "unrolled": _unrolled(job, steps, variant),
     }
     groups = ceil_div(items, PORTABLE_THREADS // variant["lanes"])
     constants = {"ITEMS": items, "STEPS": steps, "WIDTH": width}

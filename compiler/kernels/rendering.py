@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from vkdelegate.compiler.codegen.bindings import Binding, Bindings, Surroundings
 from vkdelegate.compiler.codegen.hooks import Hooks
-from vkdelegate.compiler.kernels.families import FAMILIES
+from vkdelegate.compiler.kernels.families import FAMILIES, narrow_subgroup
 from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.kernels.selection import Selected
 from vkdelegate.serialization.symbolic import Dim, Shape
+from vkdelegate.shaders.unrolling import unrolled
 from vkdelegate.shaders.variants import Variant, render
 
 
@@ -20,6 +21,7 @@ class Rendered:
     features: frozenset[str]
     groups: Dim
     work: int
+    narrow_subgroup: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def render_kernel(job: Job, selected: Sequence[Selected], surroundings: Surround
         context = {
             **launch.options,
             "target": job.target,
+            "is_lean": job.target.traits.is_lean,
             "features": features,
             "threads": launch.threads,
             "constants": constants,
@@ -50,7 +53,10 @@ def render_kernel(job: Job, selected: Sequence[Selected], surroundings: Surround
             "bindings": bindings.declarations,
             "hooks": hooks.functions,
         }
-        return Rendered(variant, guard, render(variant, context), features, launch.groups, launch.work)
+        source = render(variant, context)
+        if job.target.traits.keeps_looped_arrays_in_memory and variant.template != "custom":
+            source = unrolled(source)
+        return Rendered(variant, guard, source, features, launch.groups, launch.work, narrow_subgroup(job, variant))
 
     choices = tuple(rendered(*item) for item in selected)
     return RenderedKernel(choices, bindings.bound, bindings.kinds)

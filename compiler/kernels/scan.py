@@ -24,6 +24,10 @@ def candidates(job: Job) -> Costs:
     return by_rank(legal, lambda variant: abs(math.log(variant["lanes"] / ideal)))
 
 
+def registers(job: Job, variant: Variant) -> int:
+    return 2
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root = job.primitive(Scan)
     rows, length = root.shape

@@ -26,6 +26,10 @@ def candidates(job: Job) -> Costs:
     return by_rank(legal, lambda variant: variant["width"] != best)
 
 
+def registers(job: Job, variant: Variant) -> int:
+    return int(variant["width"] * (variant["width"] + 1))
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
     root, width = job.kernel.root.tensor, variant["width"]
     assert job.kernel.turned_axes

@@ -33,7 +33,7 @@ def _most_rows(weights: Dim, target: Target) -> int:
 
 def with_gains_in_weights(graph: Graph, target: Target) -> Graph:
     """For a target with matrix units, wherever some size would let the norm be folded."""
-    if graph.precision != "fp16":
+    if graph.precision == "fp32":
         return graph
     producers = {node.results[0]: node for node in graph.nodes}
     readers = Counter(value.data.key for node in graph.nodes for value in node.operands if value.data)

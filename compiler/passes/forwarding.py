@@ -34,6 +34,8 @@ class _Parts(NamedTuple):
 def with_forwarded_rows(
     stages: Sequence[Stage], states: Sequence[Source], storages: Storages, target: Target
 ) -> list[Stage]:
+    if target.traits.is_lean:
+        return list(stages)
     readers = Counter(tensor for stage in stages for tensor in stage.primitive.inputs)
     sources = {state.value: state for state in states}
     writes = {

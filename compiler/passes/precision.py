@@ -39,7 +39,7 @@ class HalfPolicy:
     """Decides for each stored tensor, in topological order."""
 
     def __init__(self, precision: Precision, order: Sequence[Tensor], kept_single: Iterable[Tensor]) -> None:
-        self._is_enabled = precision == "fp16"
+        self._is_enabled = precision != "fp32"
         self._kept_single = set(kept_single)
         self._activations: set[Tensor] = set()
         self._precise: set[Tensor] = set()  # single, until a kernel makes an activation of them

@@ -62,8 +62,8 @@ def lifetimes(waves: Sequence[Sequence[FusedKernel]], tensors: Container[Tensor]
     return lives
 
 
-def allocate(lives: Mapping[Tensor, range], sizes: Mapping[Tensor, int]) -> dict[Tensor, int]:
-    """Offsets in one arena. Tensors share bytes only across waves, so that reuse adds no barrier."""
+def allocate(lives: Mapping[Tensor, range], sizes: Mapping[Tensor, int], arena_bytes: int) -> dict[Tensor, int]:
+    """Offsets in arenas that lie end to end. Tensors share bytes only across waves, so that reuse adds no barrier."""
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     offsets = {}
     for tensor in sorted(lives, key=lambda tensor: -sizes[tensor]):
@@ -72,6 +72,8 @@ def allocate(lives: Mapping[Tensor, range], sizes: Mapping[Tensor, int]) -> dict
             if offset + size <= start:
                 break
             offset = max(offset, end)
+            if size > (room := -offset % arena_bytes):
+                offset += room
         offsets[tensor] = offset
         for number in lives[tensor]:
             taken[number].append((offset, offset + size))

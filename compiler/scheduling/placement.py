@@ -1,5 +1,6 @@
 """Gives every resource of a plan its buffer."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from vkdelegate.compiler.kernels.rendering import RenderedKernel
 from vkdelegate.compiler.passes.fusion import FusedKernel
 from vkdelegate.compiler.scheduling.memory import allocate, lifetimes
 from vkdelegate.serialization.files import digest
-from vkdelegate.serialization.plan import FAULT_BYTES, Buffer, Range, Role
+from vkdelegate.serialization.plan import BINDING_ALIGNMENT, FAULT_BYTES, Buffer, Range, Role
 from vkdelegate.serialization.target import Target
 
 _OUTPUTS = (Purpose.OUTPUT, Purpose.TAP)
@@ -63,7 +64,11 @@ class BufferTable:
     def place_activations(self, waves: Sequence[Sequence[FusedKernel]], images: Mapping[Tensor, ImageLayout]) -> None:
         lives = lifetimes(waves, activations(waves))
         sizes = {tensor: self._storages[tensor].size for tensor in lives if tensor not in images}
-        if offsets := allocate({tensor: lives[tensor] for tensor in sizes}, sizes):
+        arena_bytes = self._target.max_allocation // BINDING_ALIGNMENT * BINDING_ALIGNMENT
+        arenas: dict[int, dict[Tensor, int]] = defaultdict(dict)
+        for tensor, offset in allocate({tensor: lives[tensor] for tensor in sizes}, sizes, arena_bytes).items():
+            arenas[offset // arena_bytes][tensor] = offset % arena_bytes
+        for offsets in arenas.values():
             arena = self._new(Buffer(Role.ARENA, max(offsets[tensor] + sizes[tensor] for tensor in offsets))).buffer
             self._ranges.update({tensor: Range(arena, offset, sizes[tensor]) for tensor, offset in offsets.items()})
 

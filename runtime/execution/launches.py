@@ -54,11 +54,11 @@ class BoundDispatches:
         self._dispatches, self._pipelines, self._pushed, self._max_groups = dispatches, pipelines, pushed, max_groups
         contents = [list(map(bound, dispatch.bindings)) for dispatch in dispatches]
         self._sets = create_descriptor_sets(scope, [pipelines[dispatch.shader] for dispatch in dispatches], contents)
-        self._budget = scope.device.adapter.family.work_per_submission
+        self._budget = scope.device.adapter.work_per_submission
 
     def record(self, recording: Recording, sizes: Mapping[Atom, int], numbers: range | None = None) -> None:
         """All of them with their barriers, or those with these `numbers` and no barrier."""
-        pushed, spent = [evaluate(symbol.expr, sizes) for symbol in self._pushed], 0.0
+        pushed = [evaluate(symbol.expr, sizes) for symbol in self._pushed]
         chosen = range(len(self._dispatches)) if numbers is None else numbers
         for number, launch in zip(chosen, launches_at(map(self._dispatches.__getitem__, chosen), sizes)):
             dispatch = self._dispatches[number]
@@ -68,10 +68,7 @@ class BoundDispatches:
             slices = max(math.ceil(work / self._budget), math.ceil(launch.groups / self._max_groups), 1)
             step = max(math.ceil(launch.groups / slices), 1)
             for first in range(0, launch.groups, step):
-                if spent and spent + work / slices > self._budget:
-                    recording.split()
-                    spent = 0
-                spent += work / slices
+                recording.make_room(work / slices)
                 constants = struct.pack(f"{1 + len(pushed)}i", first, *pushed)
                 recording.bind(self._pipelines[launch.shader], self._sets[number], constants)
                 recording.dispatch((min(step, launch.groups - first), 1, 1))

@@ -7,13 +7,19 @@ from typing import Any
 from vkdelegate.runtime.vulkan.api import INSTALL_DRIVER, api
 from vkdelegate.runtime.vulkan.instance import VULKAN_1_1, instance
 from vkdelegate.serialization.errors import DeviceError
-from vkdelegate.serialization.gpu_families import family_of
+from vkdelegate.serialization.gpu_families import (
+    DISCRETE_COMPUTE_UNITS,
+    DISCRETE_WORK_PER_SUBMISSION,
+    GPU_FAMILIES,
+    Identity,
+)
 from vkdelegate.serialization.target import Target
 
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the order of VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _HOST_MEMORY = "VK_EXT_external_memory_host"
+_STATISTICS = "VK_KHR_pipeline_executable_properties"
 
 # For each switch: its extension (None if it is part of Vulkan 1.1), its struct, and the fields to turn on.
 _SWITCHES = {
@@ -47,7 +53,6 @@ class Adapter:
         vk.vkGetPhysicalDeviceProperties(handle, self.properties)
         self.name = vk.text(self.properties.deviceName)
         self.kind = _KINDS[self.properties.deviceType]
-        self.family = family_of(self.properties.vendorID, self.kind)
 
     @cached_property
     def _extensions(self) -> set[str]:
@@ -72,16 +77,54 @@ class Adapter:
         ]
 
     @cached_property
+    def _driver(self) -> Any:
+        """Its VkPhysicalDeviceDriverProperties, which are blank where it has none."""
+        is_offered = "VK_KHR_driver_properties" in self._extensions
+        return (
+            self._query("Properties", "DriverProperties")
+            if is_offered
+            else api().struct("PhysicalDeviceDriverProperties")
+        )
+
+    @property
+    def driver_name(self) -> str:
+        """With its version."""
+        return f"{api().text(self._driver.driverName)} {api().text(self._driver.driverInfo)}".strip()
+
+    @cached_property
+    def _identity(self) -> Identity:
+        sizes = self.can_require_full_subgroups and self._query("Properties", "SubgroupSizeControlProperties")
+        return Identity(
+            self.properties.vendorID,
+            self._driver.driverID,
+            self.properties.driverVersion,
+            is_software=self.kind == "software",
+            smallest_subgroup=sizes.minSubgroupSize if sizes else 0,
+            has_fast_mixed_dot=self._is_dot_fast("MixedSignedness"),
+        )
+
+    @cached_property
+    def work_per_submission(self) -> float:
+        return DISCRETE_WORK_PER_SUBMISSION if self.kind == "discrete" else self.target.traits.work_per_submission
+
+    @cached_property
     def _core_features(self) -> dict[str, int]:
         offered = api().struct("PhysicalDeviceFeatures")
         api().vkGetPhysicalDeviceFeatures(self.handle, offered)
         return {name: getattr(offered, name) for name in ("shaderInt16", "shaderInt64", "shaderFloat64")}
 
-    def creation_request(self) -> tuple[list[str], Any]:
+    @property
+    def reports_statistics(self) -> bool:
+        return _STATISTICS in self._extensions
+
+    def creation_request(self, with_statistics: bool = False) -> tuple[list[str], Any]:
         """The extensions and the chain of feature structs that turn on everything in `target`."""
         vk = api()
         extensions = sorted(self._extensions & {"VK_KHR_portability_subset", _FLOAT_CONTROLS, _HOST_MEMORY})
         chain = vk.ffi.NULL
+        if with_statistics and self.reports_statistics:
+            extensions.append(_STATISTICS)
+            chain = vk.struct("PhysicalDevicePipelineExecutablePropertiesFeaturesKHR", pipelineExecutableInfo=1)
         for extension, kind, fields in map(_SWITCHES.__getitem__, self._switches):
             extensions += [extension] if extension else []
             # Only users' own shaders compute in 8 bits.
@@ -110,6 +153,16 @@ class Adapter:
         is_in_compute = sizes.requiredSubgroupSizeStages & api().VK_SHADER_STAGE_COMPUTE_BIT
         return bool(is_in_compute and sizes.minSubgroupSize != sizes.maxSubgroupSize)
 
+    def allows_subgroups(self, size: int, threads: int) -> bool:
+        """Whether a workgroup of so many threads can ask for subgroups of this size."""
+        if not self.can_require_subgroup_size or size.bit_count() != 1:
+            return False
+        sizes = self._query("Properties", "SubgroupSizeControlProperties")
+        return bool(
+            sizes.minSubgroupSize <= size <= sizes.maxSubgroupSize
+            and threads <= size * sizes.maxComputeWorkgroupSubgroups
+        )
+
     def _max_invocations(self, subgroup_size: int) -> int:
         limits = [
             self.properties.limits.maxComputeWorkGroupInvocations,
@@ -121,17 +174,18 @@ class Adapter:
         return int(min(limits))
 
     def _subgroup_size(self) -> int:
-        """The size that a pipeline is sure to get, or 0 if there is none or shuffles are missing."""
+        """The size that a pipeline is sure to get, in full subgroups. It is 0 if there is none, or no shuffles."""
         vk = api()
         subgroups = self._query("Properties", "SubgroupProperties")
         can_shuffle = subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         if not can_shuffle or not subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
             return 0
-        if "size_control" not in self._switches:
-            return int(subgroups.subgroupSize)
+        if not self.can_require_full_subgroups:
+            return 0
         sizes = self._query("Properties", "SubgroupSizeControlProperties")
         if sizes.minSubgroupSize == sizes.maxSubgroupSize or self.can_require_subgroup_size:
-            return int(max(sizes.minSubgroupSize, min(subgroups.subgroupSize, 32)))
+            preferred = GPU_FAMILIES[self._identity.family].subgroup_size
+            return int(max(sizes.minSubgroupSize, min(sizes.maxSubgroupSize, preferred)))
         return 0
 
     @cached_property
@@ -139,13 +193,16 @@ class Adapter:
         operations = self._query("Properties", "SubgroupProperties").supportedOperations
         return bool(operations & api().VK_SUBGROUP_FEATURE_ARITHMETIC_BIT)
 
-    def _matrix_shape(self) -> tuple[int, ...]:
+    def matrix_shapes(self) -> list[tuple[int, ...]]:
+        """M, N and K of each cooperative multiplication that the kernels can use."""
         vk = api()
         # Before SPIR-V 1.6, a pipeline with matrices must ask for full subgroups.
         if not {"cooperative_matrix", "memory_model", "float16", "size_control"}.issubset(self._switches):
-            return ()
+            return []
+        if "cooperative_matrix" in self._identity.false_claims:
+            return []
         query = vk.extension_function(instance().handle, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
-        shapes = [
+        return [
             (item.MSize, item.NSize, item.KSize)
             for item in vk.enumerate(query, "CooperativeMatrixPropertiesKHR", self.handle)
             if item.AType == item.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
@@ -153,17 +210,27 @@ class Adapter:
             and item.scope == vk.VK_SCOPE_SUBGROUP_KHR
             and {item.MSize, item.NSize, item.KSize} <= {8, 16}
         ]
-        return max(shapes, default=())
 
     def _compute_units(self) -> int:
         if "VK_NV_shader_sm_builtins" in self._extensions:
             return int(self._query("Properties", "ShaderSMBuiltinsPropertiesNV").shaderSMCount)
-        return self.family.compute_units
+        if "VK_AMD_shader_core_properties2" in self._extensions:
+            return int(self._query("Properties", "ShaderCoreProperties2AMD").activeComputeUnitCount)
+        return DISCRETE_COMPUTE_UNITS if self.kind == "discrete" else GPU_FAMILIES[self._identity.family].compute_units
+
+    def _is_dot_fast(self, signs: str) -> bool:
+        products = "integer_dot" in self._switches and self._query("Properties", "ShaderIntegerDotProductProperties")
+        return bool(products and getattr(products, f"integerDotProduct4x8BitPacked{signs}Accelerated"))
+
+    def _fast_dot(self) -> str:
+        if self._is_dot_fast("Signed") or self.kind == "software":
+            return "signed"
+        return "mixed" if self._identity.has_fast_mixed_dot else "none"
 
     @cached_property
     def target(self) -> Target:
         limits, subgroup_size = self.properties.limits, self._subgroup_size()
-        matrix_shape = self._matrix_shape() if subgroup_size else ()
+        matrix_shape = max(self.matrix_shapes(), default=()) if subgroup_size else ()
         offered = {
             **{name: name in self._switches for name in ("storage8", "storage16", "float16")},
             "int64": self._core_features["shaderInt64"],
@@ -174,20 +241,25 @@ class Adapter:
             "integer_dot": "integer_dot" in self._switches,
             "cooperative_matrix": matrix_shape,
         }
+        identity, traits = self._identity, GPU_FAMILIES[self._identity.family]
+        max_allocation = self._query("Properties", "Maintenance3Properties").maxMemoryAllocationSize
         return Target(
-            features=tuple(name for name, is_offered in offered.items() if is_offered),
+            features=tuple(name for name in offered if offered[name] and name not in identity.false_claims),
             max_invocations=self._max_invocations(subgroup_size),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             # Shaders address elements with 32-bit signed integers.
-            max_buffer_range=min(limits.maxStorageBufferRange, (1 << 31) - 1),
+            max_buffer_range=min(limits.maxStorageBufferRange, max_allocation, (1 << 31) - 1),
             max_bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, 24),
             max_groups=min(limits.maxComputeWorkGroupCount[0], (1 << 31) - 1),
             max_image_extent=limits.maxImageDimension3D,
             subgroup_size=subgroup_size or 1,
             matrix_shape=matrix_shape,
             compute_units=self._compute_units(),
-            rounds_half_to_even=self.family.rounds_half_to_even,
-            register_tile_threads=self.family.register_tile_threads,
+            rounds_half_to_even=traits.rounds_half_to_even,
+            max_allocation=max_allocation,
+            family=identity.family,
+            fast_dot=self._fast_dot(),
+            register_tile_threads=traits.register_tile_threads,
         )
 
 

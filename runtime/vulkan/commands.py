@@ -41,7 +41,7 @@ class Recording:
         info = vk.struct("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self._device.check(vk.vkAllocateCommandBuffers(self._device.handle, info, created), "allocate commands")
         self._buffers.append(created)
-        self._commands = created[0]
+        self._commands, self._work = created[0], 0.0
         self._device.check(vk.vkBeginCommandBuffer(self._commands, vk.struct("CommandBufferBeginInfo")), "record")
         self.transfer_barrier()
 
@@ -53,6 +53,12 @@ class Recording:
         """Continue in a new submission."""
         self._end()
         self._begin()
+
+    def make_room(self, work: float) -> None:
+        """Before a dispatch of so many operations: split, if they would make the submission too long for a watchdog."""
+        if self._work and self._work + work > self._device.adapter.work_per_submission:
+            self.split()
+        self._work += work
 
     def finish(self) -> None:
         vk = self._vk

@@ -24,7 +24,7 @@ def _destroy_device(handle: Any) -> None:
 class Device:
     """Shared by every program of the process, and closed only once it is lost and no longer used."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, with_statistics: bool = False) -> None:
         vk = self.vk = api()
         self.adapter = adapter
         self.is_lost = False
@@ -39,7 +39,7 @@ class Device:
         queue = vk.struct(
             "DeviceQueueCreateInfo", queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=priorities
         )
-        extensions, features = adapter.creation_request()
+        extensions, features = adapter.creation_request(with_statistics)
         info = vk.struct(
             "DeviceCreateInfo",
             pNext=features,

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from vkdelegate.runtime.vulkan.device import Device, Scope
 from vkdelegate.runtime.vulkan.instance import instance
+from vkdelegate.serialization.errors import DeviceError
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT
 
 _DEVICE_LOCAL, _HOST_VISIBLE, _HOST_COHERENT, _HOST_CACHED = 1, 2, 4, 8
 _MAPPED = _HOST_VISIBLE | _HOST_COHERENT
-_BLOCK_BYTES = 256 << 20
+_BLOCK_BYTES = 256 << 20  # every device allows four times as much
 
 
 class Placement(Enum):
@@ -58,6 +59,11 @@ def allocate(scope: Scope, sizes: Sequence[int], placement: Placement) -> list[R
 
 def _allocate_block(scope: Scope, size: int, placement: Placement) -> Region:
     device, vk = scope.device, scope.device.vk
+    if size > (most := device.adapter.target.max_allocation):
+        raise DeviceError(
+            f"a buffer needs {size:,} bytes, and {device.adapter.name} allows {most:,} in one allocation. "
+            'Export with precision="fp16", quantized weights or smaller shapes'
+        )
     usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
     usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
     usage |= vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT

@@ -1,5 +1,6 @@
 """Compute pipelines, built in parallel through the driver's cache."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from vkdelegate.runtime.vulkan.adapter import Adapter
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.plan import Shader
+from vkdelegate.shaders.reflection import reflect
 from vkdelegate.shaders.toolchain import Progress
 
 DESCRIPTOR_TYPES = {"s": 2, "i": 3, "u": 6, "b": 7}  # VkDescriptorType, by the letters of Shader.bindings
@@ -29,7 +32,11 @@ class Pipeline:
     layout: Layout
 
 
-def create_layout(scope: Scope, bindings: str, push_bytes: int) -> Layout:
+def push_bytes(pushed_sizes: int) -> int:
+    return 4 * (1 + pushed_sizes)  # after the number of the first workgroup
+
+
+def create_layout(scope: Scope, bindings: str, pushed_bytes: int) -> Layout:
     vk, compute = scope.device.vk, scope.device.vk.VK_SHADER_STAGE_COMPUTE_BIT
     entries = [(number, DESCRIPTOR_TYPES[kind], 1, compute) for number, kind in enumerate(bindings)]
     set_layout = scope.create(
@@ -39,14 +46,20 @@ def create_layout(scope: Scope, bindings: str, push_bytes: int) -> Layout:
         "PipelineLayout",
         setLayoutCount=1,
         pSetLayouts=vk.array("VkDescriptorSetLayout", [set_layout]),
-        pushConstantRangeCount=int(push_bytes > 0),
-        pPushConstantRanges=vk.array("VkPushConstantRange", [(compute, 0, push_bytes)]),
+        pushConstantRangeCount=int(pushed_bytes > 0),
+        pPushConstantRanges=vk.array("VkPushConstantRange", [(compute, 0, pushed_bytes)]),
     )
     return Layout(handle, set_layout, bindings)
 
 
+def _preferred_subgroup_size(adapter: Adapter, shader: Shader) -> int:
+    """0 if the device does not have it."""
+    size = shader.preferred_subgroup_size
+    return size if size and adapter.allows_subgroups(size, math.prod(reflect(shader.spirv).workgroup)) else 0
+
+
 def create_pipeline(
-    scope: Scope, shader: Shader, layout: Layout, label: str, cache: Any, constants: Mapping[int, bytes]
+    scope: Scope, shader: Shader, layout: Layout, label: str, cache: Any, constants: Mapping[int, bytes], flags: int = 0
 ) -> Pipeline:
     """`constants` are specialization constants by their ids."""
     device, vk = scope.device, scope.device.vk
@@ -62,8 +75,9 @@ def create_pipeline(
         pData=vk.ffi.from_buffer(data),
     )
     is_full = shader.subgroup_size and device.adapter.can_require_full_subgroups
-    is_sized = shader.subgroup_size and device.adapter.can_require_subgroup_size
-    size = vk.struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=shader.subgroup_size)
+    subgroup_size = shader.subgroup_size or _preferred_subgroup_size(device.adapter, shader)
+    is_sized = subgroup_size and device.adapter.can_require_subgroup_size
+    size = vk.struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup_size)
     with Scope(device) as temporary:
         code = vk.ffi.from_buffer("uint32_t[]", shader.spirv)
         stage = vk.struct(
@@ -75,7 +89,7 @@ def create_pipeline(
             pName=vk.ffi.new("char[]", b"main"),
             pSpecializationInfo=specialization if constants else vk.ffi.NULL,
         )
-        info = vk.struct("ComputePipelineCreateInfo", stage=stage[0], layout=layout.handle)
+        info = vk.struct("ComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout.handle)
         created = vk.ffi.new("VkPipeline *")
         result = vk.vkCreateComputePipelines(device.handle, cache, 1, info, vk.ffi.NULL, created)
     device.check(result, f"build the pipeline for {label}")
@@ -88,8 +102,10 @@ def building_pipelines(
 ) -> Iterator[list[Pipeline]]:
     """The list fills when the block ends. `labels` name the shaders, by their numbers, in errors."""
     device, vk = scope.device, scope.device.vk
-    push_bytes = 4 * (1 + pushed_sizes)  # after the number of the first workgroup
-    layouts = {kinds: create_layout(scope, kinds, push_bytes) for kinds in {shader.bindings for shader in shaders}}
+    layouts = {
+        kinds: create_layout(scope, kinds, push_bytes(pushed_sizes))
+        for kinds in {shader.bindings for shader in shaders}
+    }
     key = digest(bytes(device.adapter.properties.pipelineCacheUUID), device.adapter.name, *(s.spirv for s in shaders))
     stored = read_cache("pipelines", key)
 

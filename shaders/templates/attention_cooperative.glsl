@@ -1,23 +1,22 @@
-{# Each subgroup owns BLOCK queries, and one of SPLITS parts of each step's keys; the parts meet at the end.
+{# Each subgroup owns BLOCK_M queries, and one of SPLITS parts of each step's keys; the parts meet at the end.
    The layout of a cooperative matrix is opaque, so scores pass through shared memory for the softmax, where
    a few threads take each row, in chunks of 8. #}
 {% extends "attention_frame.glsl" %}
 {% block core %}
-#define BLOCK {{ block }}
-#define MatrixA coopmat<float16_t, gl_ScopeSubgroup, BLOCK, BLOCK, gl_MatrixUseA>
-#define MatrixB coopmat<float16_t, gl_ScopeSubgroup, BLOCK, BLOCK, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, BLOCK, BLOCK, gl_MatrixUseAccumulator>
+#define MatrixA coopmat<float16_t, gl_ScopeSubgroup, BLOCK_M, BLOCK_K, gl_MatrixUseA>
+#define MatrixB coopmat<float16_t, gl_ScopeSubgroup, BLOCK_K, BLOCK_N, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, BLOCK_M, BLOCK_N, gl_MatrixUseAccumulator>
 #define BY_ROW gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMN gl_CooperativeMatrixLayoutColumnMajor
 
-#define KEY_BLOCKS (KEY_VECTORS * 8 / BLOCK)
+#define KEY_BLOCKS (KEY_VECTORS * 8 / BLOCK_K)
 #define VALUE_BLOCKS {{ value_blocks }}
 #define VALUES_BASE (COLUMNS * KEY_ROW)
 #define SPLITS {{ splits }}
-#define OWN_BLOCKS {{ key_blocks }}
+#define OWN_KEYS (COLUMNS / SPLITS)
 #define CHUNKS {{ chunks }}
 #define EACH_SCORE [[unroll]] for (int c = 0; c < CHUNKS; c++) [[unroll]] for (int i = 0; i < 8; i++)
-#define SCORE_ROW (OWN_BLOCKS * BLOCK / 4 + 1)
+#define SCORE_ROW (OWN_KEYS / 4 + 1)
 
 // A row holds its scores, then its weights as halves, and in the end its outputs.
 shared uvec4 scores[SPLITS * ROWS * SCORE_ROW];
@@ -37,14 +36,14 @@ void read_chunk(int row, int chunk, out float values[8]) {
 {% endblock %}
 
 {% block attend %}
-  const int first_row = int(gl_SubgroupID) * BLOCK;
-  const int row = first_row + umod(int(gl_SubgroupInvocationID), BLOCK);
-  const int first_chunk = udiv(int(gl_SubgroupInvocationID), BLOCK) * CHUNKS;
-  const int query = first_query + umod(row, ROWS), split_start = udiv(first_row, ROWS) * OWN_BLOCKS * BLOCK;
+  const int first_row = int(gl_SubgroupID) * BLOCK_M;
+  const int row = first_row + umod(int(gl_SubgroupInvocationID), BLOCK_M);
+  const int first_chunk = udiv(int(gl_SubgroupInvocationID), BLOCK_M) * CHUNKS;
+  const int query = first_query + umod(row, ROWS), split_start = udiv(first_row, ROWS) * OWN_KEYS;
 
   MatrixA queries[KEY_BLOCKS];
   [[unroll]] for (int d = 0; d < KEY_BLOCKS; d++) {
-    coopMatLoad(queries[d], tile, umod(first_row, ROWS) * KEY_ROW + d * BLOCK / 8, KEY_ROW, BY_ROW);
+    coopMatLoad(queries[d], tile, umod(first_row, ROWS) * KEY_ROW + d * BLOCK_K / 8, KEY_ROW, BY_ROW);
   }
   Sums outputs[VALUE_BLOCKS];
   [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) outputs[d] = Sums(0.0);
@@ -60,14 +59,14 @@ void read_chunk(int row, int chunk, out float values[8]) {
       fetch_value(batch, head, first_key + KEY_STRIDE);
     }
 
-    [[unroll]] for (int j = 0; j < OWN_BLOCKS; j++) {
+    [[unroll]] for (int j = 0; j < OWN_KEYS / BLOCK_N; j++) {
       Sums products = Sums(0.0);
       [[unroll]] for (int d = 0; d < KEY_BLOCKS; d++) {
         MatrixB keys;
-        coopMatLoad(keys, tile, (split_start + j * BLOCK) * KEY_ROW + d * BLOCK / 8, KEY_ROW, BY_COLUMN);
+        coopMatLoad(keys, tile, (split_start + j * BLOCK_N) * KEY_ROW + d * BLOCK_K / 8, KEY_ROW, BY_COLUMN);
         products = coopMatMulAdd(queries[d], keys, products);
       }
-      coopMatStore(products, scores, first_row * SCORE_ROW + j * BLOCK / 4, SCORE_ROW, BY_ROW);
+      coopMatStore(products, scores, first_row * SCORE_ROW + j * BLOCK_N / 4, SCORE_ROW, BY_ROW);
     }
     exchange();
 
@@ -88,7 +87,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
     }
     float new_largest = largest;
     EACH_SCORE new_largest = max(new_largest, s[c][i]);
-    [[unroll]] for (int distance = BLOCK; distance < SUBGROUP; distance *= 2) {
+    [[unroll]] for (int distance = BLOCK_M; distance < SUBGROUP; distance *= 2) {
       new_largest = max(new_largest, subgroupShuffleXor(new_largest, distance));
     }
     const float shift = reference(new_largest), rescale = exp(largest - shift);
@@ -111,18 +110,18 @@ void read_chunk(int row, int chunk, out float values[8]) {
     Sums scales;
     coopMatLoad(scales, row_scales, first_row, 0, BY_COLUMN);
     [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) outputs[d] *= scales;
-    [[unroll]] for (int j = 0; j < OWN_BLOCKS; j++) {
+    [[unroll]] for (int j = 0; j < OWN_KEYS / BLOCK_K; j++) {
       MatrixA weights;
-      coopMatLoad(weights, scores, first_row * SCORE_ROW + j * BLOCK / 8, SCORE_ROW, BY_ROW);
+      coopMatLoad(weights, scores, first_row * SCORE_ROW + j * BLOCK_K / 8, SCORE_ROW, BY_ROW);
       [[unroll]] for (int d = 0; d < VALUE_BLOCKS; d++) {
         MatrixB values;
-        coopMatLoad(values, tile, VALUES_BASE + (split_start + j * BLOCK) * VALUE_ROW + d * BLOCK / 8, VALUE_ROW, BY_ROW);
+        coopMatLoad(values, tile, VALUES_BASE + (split_start + j * BLOCK_K) * VALUE_ROW + d * BLOCK_N / 8, VALUE_ROW, BY_ROW);
         outputs[d] = coopMatMulAdd(weights, values, outputs[d]);
       }
     }
   }
 
-  [[unroll]] for (int distance = BLOCK; distance < SUBGROUP; distance *= 2) sum += subgroupShuffleXor(sum, distance);
+  [[unroll]] for (int distance = BLOCK_M; distance < SUBGROUP; distance *= 2) sum += subgroupShuffleXor(sum, distance);
   if (first_chunk == 0) row_totals[row] = vec2(largest, sum);
   barrier();
 
@@ -141,13 +140,13 @@ void read_chunk(int row, int chunk, out float values[8]) {
   }
 
   // The outputs leave through `scores`, as many blocks at a time as it holds. The splits take turns to store.
-{% for blocks in range(value_blocks) | batch(key_blocks) %}
+{% for blocks in range(value_blocks) | batch(blocks_in_scores) %}
 {% for d in blocks %}
-  coopMatStore(outputs[{{ d }}], scores, first_row * SCORE_ROW + {{ loop.index0 }} * BLOCK / 4, SCORE_ROW, BY_ROW);
+  coopMatStore(outputs[{{ d }}], scores, first_row * SCORE_ROW + {{ loop.index0 }} * BLOCK_N / 4, SCORE_ROW, BY_ROW);
 {% endfor %}
   barrier();
   [[unroll]] for (int c = 0; c < CHUNKS; c++) {
-    const int vector = {{ blocks[0] }} * BLOCK / 8 + first_chunk + c;
+    const int vector = {{ blocks[0] }} * BLOCK_N / 8 + first_chunk + c;
     const bool has_turn = udiv(first_row, ROWS) == ({{ loop.index0 }} * CHUNKS + c) % SPLITS;
     if (has_turn && query < QUERIES && vector * 8 < VALUE_SIZE) {
       float values[8] = float[](0, 0, 0, 0, 0, 0, 0, 0), part[8];

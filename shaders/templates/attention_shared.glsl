@@ -10,8 +10,8 @@
 #define WEIGHT_ROW (ROWS / 4 + 1)
 
 shared vec4 weights[COLUMNS * WEIGHT_ROW];
-{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)", shuffle_span) }}
-{{ combine.define("sum_lanes", "vec4", 1, lanes, 1, "a + b", shuffle_span) }}
+{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("sum_lanes", "vec4", 1, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
 {% endblock %}
 
 {% block attend %}
@@ -31,7 +31,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
     vec4 s[OWN_KEYS];
     [[unroll]] for (int j = 0; j < OWN_KEYS; j++) s[j] = vec4(0.0);
     // Written out for a wider head, this takes some drivers minutes to compile.
-    [[{{ "unroll" if key_vectors <= 16 else "dont_unroll" }}]] for (int d = 0; d < KEY_VECTORS; d++) {
+    [[{{ "unroll" if key_vectors <= 16 and not is_lean else "dont_unroll" }}]] for (int d = 0; d < KEY_VECTORS; d++) {
       vec4 q[4];
       [[unroll]] for (int r = 0; r < 4; r++) q[r] = uintBitsToFloat(tile[(team * 4 + r) * KEY_ROW + d]);
       [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
@@ -73,7 +73,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
     [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
       [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] *= rescale[r];
     }
-    [[unroll]] for (int j = 0; j < COLUMNS; j++) {
+    [[{{ "dont_unroll" if is_lean else "unroll" }}]] for (int j = 0; j < COLUMNS; j++) {
       const vec4 weight = weights[j * WEIGHT_ROW + team];
       [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
         const vec4 value = uintBitsToFloat(tile[KEYS_BASE + j * VALUE_ROW + v * LANES + lane]);

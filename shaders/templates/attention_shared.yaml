@@ -7,3 +7,4 @@ axes:
     - {rows: 32, columns: 32, lanes: 8}
     - {rows: 16, columns: 8, lanes: 8}
     - {rows: 4, columns: 8, lanes: 8}
+    - {rows: 32, columns: 16, lanes: 16}

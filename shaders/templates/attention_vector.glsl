@@ -11,9 +11,9 @@
 #define EACH_ELEMENT [[unroll]] for (int i = 0; i < 8; i++)
 {% include "attention_scores.glsl" %}
 
-{{ combine.define("sum_lanes", "float", depth, lanes, 1, "a + b", shuffle_span) }}
-{{ combine.define("max_slots", "float", 1, threads // lanes, lanes, "max(a, b)", shuffle_span) }}
-{{ combine.define("sum_slots", "float", 9, threads // lanes, lanes, "a + b", shuffle_span, only_first=true) }}
+{{ combine.define("sum_lanes", "float", depth, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("max_slots", "float", 1, threads // lanes, lanes, "max(a, b)", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("sum_slots", "float", 9, threads // lanes, lanes, "a + b", shuffle_span, only_first=true, is_lean=is_lean) }}
 {% endblock %}
 
 {% block main %}

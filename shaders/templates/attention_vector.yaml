@@ -8,3 +8,4 @@ axes:
     - {size: 256, depth: 4, grouped: true}
     - {size: 64, depth: 2, grouped: true}
     - {size: 256, depth: 2, grouped: false}
+    - {size: 64, depth: 1, grouped: false}

@@ -1,8 +1,8 @@
 {# Defines `name(inout type value[count])`, which leaves each of `lanes` threads with the combination of all
    their values. The threads are `stride` apart, and every thread of the workgroup must call it. Neighbours
    exchange by shuffles, and the rest through shared memory, up to 16 at a time. With `only_first`, just the first
-   thread is sure to get the result. #}
-{% macro define(name, type, count, lanes, stride, combination, shuffle_span, only_first=false) %}
+   thread is sure to get the result. `is_lean` keeps the driver from holding all 16 in registers. #}
+{% macro define(name, type, count, lanes, stride, combination, shuffle_span, only_first=false, is_lean=false) %}
 {% set shuffled = [[shuffle_span // stride, 1] | max, lanes] | min %}
 {% if shuffled < lanes %}
 shared {{ type }} {{ name }}_exchange[{{ count }}][THREADS];
@@ -20,15 +20,14 @@ void {{ name }}(inout {{ type }} value[{{ count }}]) {
   barrier();
   [[unroll]] for (int i = 0; i < {{ count }}; i++) {{ name }}_exchange[i][thread] = value[i];
   barrier();
-  [[unroll]] for (int i = 0; i < {{ count }}; i++) {
+  {{ "if ((thread & %d) == 0) " % (distance * (partners - 1)) if only_first else "" }}{
     const int first = thread & ~{{ distance * (partners - 1) }};
-{% if only_first %}
-    if (thread != first) break;
-{% endif %}
-    value[i] = {{ name }}_exchange[i][first];
-    [[unroll]] for (int n = 1; n < {{ partners }}; n++) {
-      const {{ type }} a = value[i], b = {{ name }}_exchange[i][first + n * {{ distance }}];
-      value[i] = {{ combination }};
+    [[unroll]] for (int i = 0; i < {{ count }}; i++) value[i] = {{ name }}_exchange[i][first];
+    [[{{ "dont_unroll" if is_lean else "unroll" }}]] for (int n = 1; n < {{ partners }}; n++) {
+      [[unroll]] for (int i = 0; i < {{ count }}; i++) {
+        const {{ type }} a = value[i], b = {{ name }}_exchange[i][first + n * {{ distance }}];
+        value[i] = {{ combination }};
+      }
     }
   }
 {% endfor %}

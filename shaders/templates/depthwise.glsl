@@ -19,7 +19,7 @@
     [[unroll]] for (int i = 0; i < WIDTH; i++) sums[p][i] = 0.0;
   }
 
-  {{ "[[unroll]] " if is_short else "" }}for (int tap_y = 0; tap_y < TAPS_Y; tap_y++) {
+  {{ "[[unroll]] " if is_short else "[[dont_unroll]] " if is_lean else "" }}for (int tap_y = 0; tap_y < TAPS_Y; tap_y++) {
     float weights[TAPS_X][WIDTH], value[WIDTH];
     [[unroll]] for (int tap = 0; tap < TAPS_X; tap++) load_weight(tap_y, tap, channel, weights[tap]);
     const int source_y = y * STRIDE_Y + tap_y * DILATION_Y;

@@ -33,7 +33,7 @@ uint pack_halves(float low, float high) { return half_bits(low) | (half_bits(hig
 
 // Element `part` of a word of signed `bits`-bit codes.
 float code_to_float(uint word, int part, int bits) {
-{% if "special_floats" in features %}
+{% if target.traits.converts_slowly and "special_floats" in features %}
   // It is set into the mantissa of a power of two, which is then taken away. That is several times faster than
   // converting, but without the request for special values NVIDIA regroups a sum of these, despite `precise`.
   // The bits above each half of the word are set once, so that one mask picks both the code and the exponent.

@@ -148,7 +148,7 @@ void store_results(int batch, int first_m, int first_n, int pass, int round) {
   const int first_n = (M < N ? udiv(place, tiles_m) : umod(place, tiles_n)) * TILE_N;
 
 {% if normalizes %}
-  // As a loop, the rare second round would cost the first 5%.
+  // Written out twice, so that the usual first round holds none of the centring.
   if (thread == 0) needs_centring = false;
   multiply_tile(batch, first_m, first_n);
   settle_moments();

@@ -2,7 +2,6 @@
    reads ROWS rows of each matrix once, for VECTORS vectors. With an RMS norm, each vector's sum of squares is
    gathered beside its products, and scales them in the end. #}
 {% extends "kernel.glsl" %}
-{% import "combine.glsl" as combine %}
 {% set parts = range(is_scaled | length) %}
 {% set products = rows * (parts | length) %}
 {% set sums_each = products + is_normed %}
@@ -13,7 +12,8 @@
 #define LANES {{ lanes }}
 #define SUMS {{ vectors * sums_each }}
 {% include "awaiting.glsl" %}
-{{ combine.define("sum_lanes", "float", "SUMS", lanes, 1, "a + b", shuffle_span, only_first=true) }}
+
+{% include "matvec_exchange.glsl" %}
 
 float dot_product(float a[WIDTH], float b[WIDTH]) {
   float sum = after_awaited(0.0);
@@ -72,7 +72,7 @@ void accumulate(int batch, int first_vector, int first_row, int wanted, inout fl
   const int batch = udiv(team, vector_blocks * row_blocks);
   float sums[SUMS];
   [[unroll]] for (int i = 0; i < SUMS; i++) sums[i] = 0.0;
-  for (int first = 0; first < STEPS; first += {{ unrolled }} * LANES) {
+  {{ "[[dont_unroll]] " if is_lean else "" }}for (int first = 0; first < STEPS; first += {{ unrolled }} * LANES) {
 {% for round in range(unrolled) if awaits %}
     await_weights(min(batch, BATCH - 1), first_row, first + {{ round }} * LANES + lane);
 {% endfor %}

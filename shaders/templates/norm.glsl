@@ -3,9 +3,9 @@
 {% import "combine.glsl" as combine %}
 {% block declarations %}
 #define LANES {{ lanes }}
-{{ combine.define("sum_lanes", "float", 1, lanes, 1, "a + b", shuffle_span) }}
+{{ combine.define("sum_lanes", "float", 1, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
 {% if "softmax" in kind %}
-{{ combine.define("max_lanes", "float", 1, lanes, 1, "max(a, b)", shuffle_span) }}
+{{ combine.define("max_lanes", "float", 1, lanes, 1, "max(a, b)", shuffle_span, is_lean=is_lean) }}
 {% endif %}
 #define EACH_VECTOR [[unroll]] for (int v = 0; v < HELD; v++) if (v * LANES + lane < VECTORS)
 #define EACH_ELEMENT EACH_VECTOR [[unroll]] for (int i = 0; i < WIDTH; i++)

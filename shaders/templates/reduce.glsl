@@ -4,7 +4,7 @@
 #define LANES {{ lanes }}
 #define SLOTS (THREADS / LANES)
 #define RESULTS {{ results }}
-{{ combine.define("combine_lanes", type, results, lanes, threads // lanes if across else 1, combination, shuffle_span) }}
+{{ combine.define("combine_lanes", type, results, lanes, threads // lanes if across else 1, combination, shuffle_span, is_lean=is_lean) }}
 {% endblock %}
 
 {% block main %}

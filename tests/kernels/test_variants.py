@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from kernel_cases import case
 from support import device_target
+from vkdelegate.runtime.vulkan.device import open_device
 from vkdelegate.shaders.variants import declared_variants, supported_variants, templates
-from vkdelegate.tools.catalogue import all_variants, example_job
+from vkdelegate.tools.catalogue import all_variants, example_job, example_kind
 
 
 def pytest_generate_tests(metafunc):
@@ -23,7 +24,7 @@ def test_variant_matches_eager(variant):
         offered.append(variant)
         return variant
 
-    case(variant.template).check(choose=choose)
+    case(example_kind(variant)).check(choose=choose)
     assert offered
 
 
@@ -38,9 +39,19 @@ def test_only_shared_memory_and_the_subgroup_size_rule_out_a_supported_variant()
 
 
 def test_matrix_units_are_used_exactly_where_they_exist(needs_matrix_units):
-    has_units = "cooperative_matrix" in device_target().features
+    has_units = "cooperative_matrix" in device_target().useful_features
     assert has_units or not needs_matrix_units
     for family in ("matmul", "attention"):
         assert declared_variants(f"{family}_cooperative")
         assert (f"{family}_cooperative" in case(f"{family}_cooperative").kernels()) == has_units
         assert f"{family}_cooperative" not in case(f"{family}_shared").kernels()
+
+
+def test_every_matrix_shape_of_the_device_gives_the_same_results():
+    """Intel's are not square, and nor are two of NVIDIA's."""
+    device = device_target()
+    for shape in open_device().adapter.matrix_shapes() if "cooperative_matrix" in device.useful_features else []:
+        target = replace(device, matrix_shape=shape)
+        for template in ("matmul_cooperative", "attention_cooperative"):
+            assert template in case(template).kernels(target)
+            case(template).check(target=target)

@@ -25,6 +25,7 @@ from vkdelegate.tools import console
 class PrecisionChoice(str, Enum):
     FP32 = "fp32"
     FP16 = "fp16"
+    FP16_FAST = "fp16-fast"
 
 
 class StorageChoice(str, Enum):
@@ -42,7 +43,7 @@ Device = Annotated[str | None, typer.Option(help="A device's number, or part of 
 Profile = Annotated[str | None, typer.Option(help=f"Restrict the device to {TARGET_NAMES}.")]
 Compiler = Annotated[str | None, typer.Option(help="The glslc or glslangValidator to use.")]
 Storage = Annotated[StorageChoice | None, typer.Option(help="Where activations are kept.")]
-Precision = Annotated[PrecisionChoice, typer.Option(help="fp16 stores in half.")]
+Precision = Annotated[PrecisionChoice, typer.Option(help="fp16 stores in half, and fp16-fast also multiplies in half.")]
 KeepFp32 = Annotated[
     list[str] | None, typer.Option("--keep-fp32", help="A module's path or class to keep in single under fp16.")
 ]

@@ -13,7 +13,7 @@ from vkdelegate.tools import console
 from vkdelegate.tools.arrays import read_inputs
 from vkdelegate.tools.commands import common
 
-_TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
+_TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "fp16-fast": 2e-2}
 
 
 def verify(
@@ -21,7 +21,7 @@ def verify(
     inputs: common.Inputs = None,
     precision: common.Precision = common.PrecisionChoice.FP32,
     keep_fp32: common.KeepFp32 = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="Relative; 1e-3 in fp32 and 2e-2 in fp16.")] = None,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="Relative; 1e-3 in fp32 and otherwise 2e-2.")] = None,
     plugins: common.Plugins = None,
     device: common.Device = None,
     profile: common.Profile = None,

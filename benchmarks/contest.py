@@ -1,0 +1,111 @@
+"""One case of compare.py. The slow steps may run beside those of other cases; the timed ones need the machine alone."""
+
+import argparse
+import contextlib
+import copy
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import models
+import numpy as np
+import runners
+import torch
+from measuring import measure, relative_error
+
+from vkdelegate.runtime import load
+
+MOST_FP32_ERROR = 1e-4
+# A peer is held to a looser standard, so that a doubt never counts in our favour.
+PEER_ERROR_FACTOR, LEAST_PEER_LIMIT = 5, 0.02
+
+Row = dict[str, dict[str, float]]  # by runtime and precision
+
+
+class Contest:
+    def __init__(self, case: str, folder: Path, options: argparse.Namespace) -> None:
+        torch.set_num_threads(1)
+        self.case, self.folder, self.options = case, folder, options
+        self.model, self.example = models.build(case)
+        with torch.no_grad():
+            self.reference = self.model(self.example).numpy()
+        is_standard = case in (*models.BATCH_ONE, *models.BATCHED)
+        self.precisions = ["fp16"] if options.others and not is_standard else options.precisions
+        self.has_cuda = torch.cuda.is_available()
+        self.has_ncnn = case in models.BATCH_ONE and runners.has_ncnn() and not options.no_ncnn
+        self.is_compiled = (
+            options.compile and self.has_cuda and "fp16" in self.precisions and case not in models.PROFILED
+        )
+        self.files: dict[str, tuple[Path, Path | None]] = {}  # each with the profile to load it under
+        self.row: Row = {}
+
+    def prepare(self) -> None:
+        """Writes the files that are missing, and fills the shader cache."""
+        writers = {"vkdelegate": runners.export_ours}
+        if self.case in self.options.imported:
+            writers["vkdelegate imported"] = runners.export_with_executorch_vulkan
+        for precision in self.precisions:
+            for name, write in writers.items():
+                path = self.folder / f"{self.case} {name} {precision}.pte"
+                if not path.exists():
+                    write(self.model, self.example, precision, path)
+                self.files[f"{name} {precision}"] = path, None
+        if self.options.no_matrix_units and "fp16" in self.precisions and self.case in models.BATCH_ONE:
+            profile = runners.target_without_matrix_units(self.folder)
+            self.files["vkdelegate no matrix units fp16"] = self.files["vkdelegate fp16"][0], profile
+        for path, profile in self.files.values():
+            load(path, profile=profile).close()
+        if self.has_ncnn and not (self.folder / f"{self.case}.ncnn.bin").exists():
+            runners.convert_for_ncnn(self.model, self.example, self.folder / self.case)
+
+    def time(self) -> None:
+        """cuDNN chooses its kernels here, undisturbed, and the compiled graph uses those too."""
+        for name, (path, profile) in self.files.items():
+            with runners.ours(path, self.example, profile) as run:
+                self.row[name] = measure(run, self.reference, self.options.seconds)
+        for precision in self.precisions:
+            if self.has_cuda:
+                run = runners.cuda_graph(self.model, self.example, precision, compiles=False)
+                self.row[f"CUDA graph {precision}"] = measure(run, self.reference, self.options.seconds)
+            if self.has_ncnn:
+                self.row[f"ncnn {precision}"] = self._time_ncnn(precision)
+
+    def compile(self) -> None:
+        if self.is_compiled:
+            self._compiled = runners.cuda_graph(self.model, self.example, "fp16", compiles=True)
+
+    def time_compiled(self) -> None:
+        if self.is_compiled:
+            self.row["compiled graph fp16"] = measure(self._compiled, self.reference, self.options.seconds)
+
+    def judged(self) -> Row:
+        limits = {"fp32": MOST_FP32_ERROR}
+        if "fp16" in self.precisions:
+            limits["fp16"] = 2 * self._half_error()
+
+        def is_right(name: str, error: float) -> bool:
+            limit = limits[name.split()[-1]]
+            return error <= (
+                limit if name.startswith("vkdelegate") else max(PEER_ERROR_FACTOR * limit, LEAST_PEER_LIMIT)
+            )
+
+        return {name: cell | {"is_right": is_right(name, cell["error"])} for name, cell in self.row.items()}
+
+    def _half_error(self) -> float:
+        if self.has_cuda:
+            return self.row["CUDA graph fp16"]["error"]
+        with torch.no_grad():
+            example = self.example.half() if self.example.is_floating_point() else self.example
+            return relative_error(copy.deepcopy(self.model).half()(example).float().numpy(), self.reference)
+
+    def _time_ncnn(self, precision: str) -> dict[str, float]:
+        stem = self.folder / self.case
+        np.savez(f"{stem}.npz", example=self.example, reference=self.reference)
+        command = [sys.executable, Path(__file__).with_name("time_ncnn.py"), stem, precision, str(self.options.seconds)]
+        result = Path(f"{stem}.ncnn.json")
+        result.unlink(missing_ok=True)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(command, timeout=self.options.ncnn_timeout, check=False)
+        return json.loads(result.read_text()) if result.exists() else {"ms": math.nan, "error": math.inf}
