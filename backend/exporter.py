@@ -124,9 +124,9 @@ def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> Ex
         raise ExportError(f"ExecuTorch could not lower the model: {error}") from error
 
 
-def _check_cpu_kernels(file: ProgramFile, partitioner: BasePartitioner) -> None:
+def _check_cpu_kernels(foreign: Iterable[str], partitioner: BasePartitioner) -> None:
     """A file that could not load is not written. Operators of other libraries may have kernels where it runs."""
-    needed = {name for method in file.methods.values() for name in method.foreign if name.startswith("aten::")}
+    needed = {name for name in foreign if name.startswith("aten::")}
     if not needed:
         return
     from executorch.runtime import Runtime
@@ -144,6 +144,13 @@ def _check_cpu_kernels(file: ProgramFile, partitioner: BasePartitioner) -> None:
         )
 
 
+def _read_back(path: str, appendix: Mapping[str, bytes]) -> tuple[list[str], bytes]:
+    """What the file leaves to ExecuTorch, and the bytes to end it with. It is no longer mapped afterwards."""
+    written = ProgramFile(path)
+    foreign = dict.fromkeys(name for method in written.methods.values() for name in method.foreign)
+    return list(foreign), bytes(written.with_appendix(appendix)[-1])
+
+
 def write_program(
     exported: ExportedProgram, path: Path, partitioner: BasePartitioner, appendix: Mapping[str, bytes] | None = None
 ) -> None:
@@ -153,10 +160,10 @@ def write_program(
         with atomic_write(path) as file:
             program.write_to_file(file)
             file.flush()
-            written = ProgramFile(file.name)
-            _check_cpu_kernels(written, partitioner)
-            if foreign := dict.fromkeys(name for method in written.methods.values() for name in method.foreign):
+            foreign, ending = _read_back(file.name, appendix or {})
+            _check_cpu_kernels(foreign, partitioner)
+            if foreign:
                 _log.warning("The file will need ExecuTorch and a C++ compiler to run, for %s", ", ".join(foreign))
-            file.write(written.with_appendix(appendix or {})[-1])
+            file.write(ending)
     except OSError as error:
         raise ExportError(f"cannot write {path}: {error.strerror}") from error

@@ -12,6 +12,7 @@ from vkdelegate.compiler.ops.lowering import lower
 from vkdelegate.compiler.passes.folded_norms import with_gains_in_weights
 from vkdelegate.compiler.passes.sizes import Sample, SizeRange
 from vkdelegate.compiler.passes.specializing import thresholds
+from vkdelegate.compiler.passes.winograd import with_winograd
 from vkdelegate.serialization import symbolic
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Graph
@@ -40,7 +41,7 @@ class SizeCase:
 
 def prepared(graph: Graph, target: Target) -> Graph:
     """With the layout of its weights settled, since every case shares them."""
-    return with_gains_in_weights(graph, target) if has_matrix_units(target) else graph
+    return with_gains_in_weights(graph, target) if has_matrix_units(target) else with_winograd(graph)
 
 
 def whole_range(graph: Graph, target: Target) -> SizeCase:

@@ -1,5 +1,6 @@
 """Finds the plans for a graph on a device: in the cache, from the compiler, or stored in the file."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -19,6 +20,8 @@ from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tunin
 from vkdelegate.shaders.discovery import NoCompilerError, find_toolchain, warn_of_loss
 from vkdelegate.shaders.float_controls import preserving_special_floats
 from vkdelegate.shaders.toolchain import Toolchain
+
+_log = logging.getLogger("vkdelegate")
 
 
 @cache
@@ -45,6 +48,8 @@ def plans_for(payload: GraphSource, target: Target, options: Options, winners: W
     except NoCompilerError as error:
         stored = payload.stored_plans()
         if options.storage in (None, payload.graph().storage) and (best := _best_fit(stored, target)):
+            if best is stored.get("minimum") and target.features:
+                _warn_of_minimum_plan(str(error))
             return ReadyPlans(_fitted(best, target))
         raise ToolchainError(f"{_why_none_fits(stored, target, options)}, and {error}") from error
 
@@ -55,6 +60,11 @@ def plans_for(payload: GraphSource, target: Target, options: Options, winners: W
             return ReadyPlans(_fitted(best, target))
         warn_of_loss(toolchain, target)
     return _CompiledPlans(payload, toolchain.restrict(target), toolchain, options, winners)
+
+
+@cache
+def _warn_of_minimum_plan(cause: str) -> None:
+    _log.warning("Models run on their plan for the weakest device, which is several times slower, since %s", cause)
 
 
 class _CompiledPlans:

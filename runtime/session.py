@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from vkdelegate.runtime.checks.verdicts import trusted_target
 from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.imported import ImportedGraph, ImportedPartition
@@ -28,7 +29,7 @@ class Session:
         self, read: Callable[[str], memoryview], options: Options, tuning: Mapping[str, Winners] | None = None
     ) -> None:
         self.device, self.options = open_device(options.device), options
-        self.target = options.restrict(self.device.adapter.target)
+        self.target = options.restrict(trusted_target(self.device))
         self._inline: dict[str, memoryview] = {}
         inline = self._inline
         self.weights = Weights(Scope(self.device), lambda key: inline[key] if key in inline else read(key))

@@ -11,7 +11,7 @@ import platformdirs
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.files import atomic_write, with_checksum, without_checksum
 
-KINDS = ("bridge", "pipelines", "plans", "probes", "roofline", "spirv", "tuning")
+KINDS = ("bridge", "checks", "pipelines", "plans", "probes", "roofline", "spirv", "tuning")
 
 _DEFAULT_MEGABYTES = 1024
 _OUR_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{64}\.[0-9a-f]{32}")  # an entry, or one whose writer was killed

@@ -27,6 +27,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file whose contents reach `path` only if the block succeeds.
 
     A link is followed, a file that is replaced keeps its permissions, and a pipe or a device is written to.
+    Windows renames only while neither file is mapped.
     """
     if path.exists() and not path.is_file():
         with temporary_folder() as folder, Path(folder, "whole").open("w+b") as whole:
@@ -101,6 +102,7 @@ def check_still_mapped(part: memoryview) -> None:
 
 def drop_pages(part: memoryview) -> None:
     """Stop counting a part of a mapped file as this process's memory. It is read again if it is needed."""
-    if isinstance(part.obj, mmap.mmap) and part.readonly and len(part) >= mmap.PAGESIZE:
+    can_advise = hasattr(mmap, "MADV_DONTNEED")  # Windows cannot
+    if can_advise and isinstance(part.obj, mmap.mmap) and part.readonly and len(part) >= mmap.PAGESIZE:
         start = np.frombuffer(part, np.uint8).ctypes.data - np.frombuffer(part.obj, np.uint8).ctypes.data
         part.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, len(part))

@@ -7,17 +7,14 @@ from functools import cache
 from pathlib import Path
 
 from vkdelegate.serialization.errors import ToolchainError
+from vkdelegate.serialization.systems import how_to_install
 from vkdelegate.serialization.target import FEATURES, Target
+from vkdelegate.shaders import slang_library
 from vkdelegate.shaders.toolchain import Toolchain
 
 Compiler = str | os.PathLike[str] | None
 
-INSTALL_COMPILER = (
-    "Install glslc or glslangValidator (Debian and Ubuntu: `sudo apt install glslang-tools`; elsewhere: the Vulkan SDK)"
-)
-UPGRADE_COMPILER = (
-    "Install a newer glslang or glslc, from the Vulkan SDK or with `conda install -c conda-forge glslang`"
-)
+_EXTRA = "install vkdelegate with its [compiler] extra (`pip install '.[compiler]'`)"
 
 _log = logging.getLogger("vkdelegate")
 _NAMES = ("glslc", "glslangValidator", "glslang")
@@ -29,9 +26,9 @@ class NoCompilerError(ToolchainError):
 
 
 def installed_compilers(named: Compiler = None) -> list[Toolchain]:
-    """The one that is named, or else all that are on PATH, in the Vulkan SDK and in the Android NDK."""
+    """The one that is named, or else all that are on PATH, in the Vulkan SDK, the Android NDK and slangpy."""
     if named := named or os.environ.get("VKDELEGATE_COMPILER"):
-        path = shutil.which(named)
+        path = named if slang_library.NAME in Path(named).name and os.path.isfile(named) else shutil.which(named)
         if not path or not Toolchain(os.path.abspath(path)).works:
             raise ToolchainError(f"'{named}' is not a working shader compiler. Name a glslc or a glslangValidator")
         return [Toolchain(os.path.abspath(path))]
@@ -44,7 +41,7 @@ def installed_compilers(named: Compiler = None) -> list[Toolchain]:
     for name in _NAMES:
         for path in filter(None, (shutil.which(name, path=folder) for folder in folders)):
             found.setdefault(os.path.realpath(path), Toolchain(os.path.abspath(path)))
-    return list(found.values())
+    return [*found.values(), *(Toolchain(str(path)) for path in slang_library.installed_libraries())]
 
 
 def find_toolchain(target: Target, named: Compiler = None) -> Toolchain:
@@ -57,13 +54,13 @@ def find_toolchain(target: Target, named: Compiler = None) -> Toolchain:
             best = toolchain
     if best is None:
         problem = f"{found[0].path} does not work" if found else "no shader compiler was found"
-        raise NoCompilerError(f"{problem}. {INSTALL_COMPILER}")
+        raise NoCompilerError(f"{problem}. For a glslang or glslc, {how_to_install('compiler')}, or {_EXTRA}")
     return best
 
 
 def describe_loss(toolchain: Toolchain, target: Target) -> str | None:
     lost = " or ".join(FEATURES[name] for name in toolchain.lost_features(target))
-    return f"{toolchain.path} is too old to use the device's {lost}. {UPGRADE_COMPILER}" if lost else None
+    return f"{toolchain.path} is too old to use the device's {lost}. For a newer one, {_EXTRA}" if lost else None
 
 
 @cache

@@ -12,6 +12,7 @@ from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.files import NoTemporaryFolderError, digest, temporary_folder
 from vkdelegate.serialization.target import Target
+from vkdelegate.shaders import slang_library
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much is finished, and out of how much
 
@@ -115,6 +116,19 @@ class Toolchain:
         return True
 
     def _run(self, sources: Sequence[str]) -> list[bytes]:
+        is_library = slang_library.NAME in Path(self.path).name
+        return list(map(self._call_library, sources)) if is_library else self._run_program(sources)
+
+    def _call_library(self, source: str) -> bytes:
+        try:
+            binary, messages = slang_library.compile_source(self.path, source)
+        except (OSError, AttributeError) as error:
+            raise ToolchainError(f"cannot use {self.path}: {error}. Reinstall slangpy") from error
+        if binary is None:
+            raise RejectedShaderError(self.path, source, messages)
+        return binary
+
+    def _run_program(self, sources: Sequence[str]) -> list[bytes]:
         with temporary_folder() as folder:
             names = [f"{index}.comp" for index in range(len(sources))]
             for name, source in zip(names, sources):

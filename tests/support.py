@@ -156,8 +156,8 @@ class Traced:
         planner = self.planner(target)
         return planner.plan(find_toolchain(planner.target), choose=choose)
 
-    def kernels(self):
-        plan = self.plan()
+    def kernels(self, target=None):
+        plan = self.plan(target)
         return [plan.shaders[dispatch.shader].name.partition("(")[0] for dispatch in plan.dispatches]
 
     def run(self, *runs, target=None, choose=best_guess):

@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from vkdelegate.runtime.checks.verdicts import describe_faults, known_faults, trusted_target
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.program import Program
 from vkdelegate.runtime.vulkan.adapter import adapters, pick_adapter
 from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.runtime.vulkan.device import open_device
 from vkdelegate.serialization.cache import cache_entries, cache_folder, cache_limit
 from vkdelegate.serialization.errors import DeviceError, ToolchainError, VkDelegateError
 from vkdelegate.serialization.profiles import target_as_json
 from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.serialization.systems import how_to_install
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.discovery import NoCompilerError, describe_loss, find_toolchain, installed_compilers
 
@@ -33,6 +36,7 @@ def diagnose(options: Options) -> Report:
         "devices": [],
         "device": None,
         "target": None,
+        "faulty_features": [],
         "compilers": [],
         "self_test": "not run",
         "problems": [],
@@ -59,20 +63,28 @@ def _check_devices(report: Report, options: Options) -> Target | None:
         api().vkEnumerateInstanceVersion(version)
         report["loader"] = _version(version[0])
         report["devices"] = [
-            {"name": a.name, "kind": a.kind, "vulkan": _version(a.properties.apiVersion), "target": vars(a.target)}
+            {
+                "name": a.name,
+                "kind": a.kind,
+                "driver": a.driver_name,
+                "vulkan": _version(a.properties.apiVersion),
+                "target": vars(a.target),
+            }
             for a in adapters()
         ]
         adapter = pick_adapter(options.device)
+        target = options.restrict(trusted_target(open_device(adapters().index(adapter))))
     except DeviceError as error:
         report["problems"].append(str(error))
         return None
     if all(item.kind == "software" for item in adapters()):
         report["problems"].append(
-            "the only device is a software one, which is slow. Install your GPU's Vulkan driver: the vendor's for "
-            "NVIDIA and for Mali with Arm's kernel driver, and otherwise a recent `mesa-vulkan-drivers`"
+            "the only device is a software one, which is slow. NVIDIA's GPUs, and Mali with Arm's kernel driver, need "
+            f"their maker's Vulkan driver. For others, {how_to_install('driver')}"
         )
-    target = options.restrict(adapter.target)
-    report.update(device=adapter.name, target=target_as_json(target))
+    if faults := known_faults(adapter):
+        report["problems"].append(describe_faults(adapter))
+    report.update(device=adapter.name, target=target_as_json(target), faulty_features=faults)
     return target
 
 
@@ -110,9 +122,10 @@ def _self_test(report: Report, options: Options) -> None:
     table, ids = generator.standard_normal((40, 24), np.float32), generator.integers(0, 40, 19)
     scores = np.exp(table[ids].astype(np.float64) @ table.T / 24)
     try:
-        with Program(
-            ProgramFile((resources.files("vkdelegate.tools") / "self_test.pte").read_bytes()), options
-        ) as test:
+        with (
+            resources.as_file(resources.files("vkdelegate.tools") / "self_test.pte") as path,
+            Program(ProgramFile(path), options) as test,
+        ):
             is_right = np.allclose(test.run(table, ids)[0], scores / scores.sum(1, keepdims=True), rtol=1e-4)
         problem = "" if is_right else "the self-test gave wrong numbers. Update the driver, or try `--profile minimum`"
     except VkDelegateError as error:

@@ -40,7 +40,7 @@ class Bindings:
         self.features: set[str] = set()
         self.uses_longs = False
         self.pushed_numbers: set[int] = set()
-        self._storages, self._target, self._images, self._symbols, self._pushed, self._faults = surroundings
+        self._storages, self.target, self._images, self._symbols, self._pushed, self._faults = surroundings
         self._written: set[Resource] = {*written, Role.FAULT}
         self._numbers: dict[Binding, int] = {}
         self._kinds: dict[Binding, str] = {}
@@ -108,7 +108,7 @@ class Bindings:
         if width >= 32:
             return self.write(tensor, "uint" if width == 32 else "uvec2", at, bits)
         element, statement = "uint", f"STORE_BITS({{array}}, {{at}}, {width}, {{value}});"
-        if f"storage{width}" in self._target.features:
+        if f"storage{width}" in self.target.features:
             self.features.add(f"storage{width}")
             element, statement = f"uint{width}_t", f"{{array}}[{{at}}] = uint{width}_t({{value}});"
         return self._write(tensor, element, width / 8, statement, at, "uint", bits)
@@ -122,7 +122,7 @@ class Bindings:
         return self._sparing_state(tensor, f"write_{arrays[0]}({at}, {value});")
 
     def _by_page(self, arrays: Sequence[str], entry_bytes: float, statement: str) -> str:
-        entries = int(page_bytes(self._target) / entry_bytes)
+        entries = int(page_bytes(self.target) / entry_bytes)
         conditions = [*(f"if (at < {entries * (page + 1)}) " for page in range(len(arrays) - 1)), ""]
         return "  " + "\n  else ".join(
             condition + statement.format(array=array, at=f"at - {entries * page}", value="value")
@@ -130,7 +130,7 @@ class Bindings:
         )
 
     def _arrays(self, tensor: Tensor, element: str) -> list[str]:
-        count = pages(self.storage(tensor).size, self._target)
+        count = pages(self.storage(tensor).size, self.target)
         return [self._array(Binding(tensor, page), element) for page in range(count)]
 
     def _array(self, binding: Binding, element: str) -> str:

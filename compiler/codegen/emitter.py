@@ -58,8 +58,8 @@ class FunctionBody:
     Whatever does not vary with the lane is computed once, before the loop.
     """
 
-    def __init__(self, bindings: Bindings, width: int) -> None:
-        self._bindings = bindings
+    def __init__(self, bindings: Bindings, width: int, is_precise: bool = True) -> None:
+        self._bindings, self._is_precise = bindings, is_precise
         self._width = width
         self._lane = Index("lane", width)
         self._before: list[str] = []
@@ -144,7 +144,7 @@ class FunctionBody:
     def _define(self, kind: str, text: str, varies: bool) -> str:
         name = self._fresh("v")
         # Without `precise` a driver may regroup arithmetic, and turn `x + 1e9 - 1e9` into `x` or `x * 0` into 0.
-        qualifier = "precise" if kind in ("float", "double") else "const"
+        qualifier = "precise" if self._is_precise and kind in ("float", "double") else "const"
         (self._loop if varies else self._before).append(f"{qualifier} {kind} {name} = {text};")
         return name
 

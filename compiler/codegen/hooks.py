@@ -4,6 +4,7 @@ A hook takes one integer for each axis that the template walks. The last counts 
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 from vkdelegate.compiler.codegen.bindings import Bindings
 from vkdelegate.compiler.codegen.emitter import FunctionBody, spell, spell_atom
@@ -11,7 +12,7 @@ from vkdelegate.compiler.codegen.two_step_loads import in_two_steps
 from vkdelegate.compiler.ir.expressions import Field, as_dim, cast, rewrite
 from vkdelegate.compiler.ir.layout import filled_load, vector_of
 from vkdelegate.compiler.ir.positions import Mask, bind_axes, position, simplify_mask, unflatten
-from vkdelegate.compiler.ir.primitives import Custom
+from vkdelegate.compiler.ir.primitives import Custom, Matmul
 from vkdelegate.compiler.passes.fusion import FusedKernel
 from vkdelegate.serialization.dtypes import ITEMSIZE
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, product
@@ -53,7 +54,7 @@ class Hooks:
         def write() -> str:
             shape = walked or values.shape
             index, mask = _positions(shape, width)
-            value, body = values.at(locate(*index), mask), FunctionBody(self.bindings, width)
+            value, body = values.at(locate(*index), mask), self._loading_body(width)
             body.assign("values", value)
             result = f"out {self.bindings.compute_type(value.dtype)} values[{width}]"
             return _function(f"void {name}", [*_parameters(shape), result], body)
@@ -70,11 +71,11 @@ class Hooks:
         def write() -> str:
             width = 16 // ITEMSIZE[dtype]
             value = values.at(_positions(values.shape, width)[0])
-            read, finish = FunctionBody(self.bindings, width), FunctionBody(self.bindings, width)
+            read, finish = self._loading_body(width), self._loading_body(width)
             finish.return_vector([f"raw.{word}" for word in "xyzw"])
             stored = filled_load(value)
             if stored is None or not read.return_stored_vector(*stored, dtype):
-                if steps := in_two_steps(value, dtype, width, self.bindings):
+                if steps := in_two_steps(value, dtype, partial(self._loading_body, width)):
                     read, finish = steps
                 else:
                     read.return_words(value, dtype)
@@ -100,6 +101,11 @@ class Hooks:
             return _function("void store", [*_parameters(shape), *results], body)
 
         self._define(("store", width, locate), write)
+
+    def _loading_body(self, width: int) -> FunctionBody:
+        """A matmul's loads only decode and scale, which regrouping cannot spoil."""
+        is_hot = isinstance(self._kernel.primitive, Matmul) and self.bindings.target.traits.has_slow_precise
+        return FunctionBody(self.bindings, width, is_precise=not is_hot)
 
     def _define(self, key: Hashable, write: Callable[[], str]) -> None:
         if key not in self._written:

@@ -3,9 +3,9 @@
 A kernel that prefetches can then multiply while the bytes are on their way. A conversion would wait for them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from vkdelegate.compiler.codegen.bindings import Bindings
 from vkdelegate.compiler.codegen.emitter import FunctionBody
 from vkdelegate.compiler.ir.expressions import Const, Load, Op, Scalar, Select, loads, walk
 from vkdelegate.compiler.ir.layout import filled_load
@@ -30,13 +30,13 @@ def _without_zero_fill(value: Scalar) -> Scalar:
     return value
 
 
-def in_two_steps(value: Scalar, dtype: str, width: int, bindings: Bindings) -> TwoSteps | None:
-    """None unless the value is arithmetic on loads whose bytes for `width` lanes fit four words."""
+def in_two_steps(value: Scalar, dtype: str, new_body: Callable[[], FunctionBody]) -> TwoSteps | None:
+    """None unless the value is arithmetic on loads whose bytes for all lanes fit four words."""
     value = _without_zero_fill(value)
     nodes = list(walk(value))
     if not all(isinstance(node, Load | Const | Op) for node in nodes) or not loads(value):
         return None
-    read, convert, words = FunctionBody(bindings, width), FunctionBody(bindings, width), list[str]()
+    read, convert, words = new_body(), new_body(), list[str]()
     for load in loads(value):
         bits = read.raw_bits(load)
         if bits is None or len(words) + len(bits.words) + bool(bits.shift) > len(_WORDS):

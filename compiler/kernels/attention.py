@@ -18,7 +18,7 @@ TEMPLATES: tuple[str, ...] = ("attention_cooperative", "attention_shared")
 
 _QUERIES_AND_OUTPUTS = 1.5  # registers for each output, with the half of a query
 _OTHER_REGISTERS = 56  # of a thread, beside those and the vectors on their way
-_SOFTMAX_REGISTERS = 28  # the largest scores, sums and scales of four queries, and a vector of each
+_SOFTMAX_REGISTERS = 7  # for each query of a thread: its largest score, sum and scale, and a vector of it
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def registers(job: Job, variant: Variant) -> int:
     size = largest_head(job.primitive(Attention))
     tiles = _tiling(size, size, variant, job.target)
     assert tiles
-    return math.ceil(_held(tiles, size, variant) + 2 * tiles.rows * tiles.columns / tiles.threads) + _SOFTMAX_REGISTERS
+    scores, queries = 2 * tiles.rows * tiles.columns / tiles.threads, 4 if variant.template == "attention_shared" else 1
+    return math.ceil(_held(tiles, size, variant) + scores) + queries * _SOFTMAX_REGISTERS
 
 
 def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:

@@ -4,7 +4,7 @@ import mmap
 from functools import cache, cached_property
 from typing import Any
 
-from vkdelegate.runtime.vulkan.api import INSTALL_DRIVER, api
+from vkdelegate.runtime.vulkan.api import api, install_driver
 from vkdelegate.runtime.vulkan.instance import VULKAN_1_1, instance
 from vkdelegate.serialization.errors import DeviceError
 from vkdelegate.serialization.gpu_families import (
@@ -274,7 +274,7 @@ def adapters() -> list[Adapter]:
         handles = []  # how the loader says that no driver found a device
     usable = [adapter for adapter in map(Adapter, handles) if adapter.properties.apiVersion >= VULKAN_1_1]
     if not usable:
-        raise DeviceError(f"no device with Vulkan 1.1 was found. {INSTALL_DRIVER}")
+        raise DeviceError(f"no device with Vulkan 1.1 was found. {install_driver()}")
     return usable
 
 

@@ -1,37 +1,64 @@
 """The raw API. The `vulkan` package's wrappers are slow and some of its constants are wrong, so only its
 `lib` and `ffi` are used."""
 
+import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from vkdelegate.serialization.errors import DeviceError
+from vkdelegate.serialization.systems import how_to_install
 
-INSTALL_DRIVER = (
-    "Install your GPU's Vulkan driver (Debian and Ubuntu: `sudo apt install mesa-vulkan-drivers`, which also has "
-    "a software one)"
+# The package knows only the names that Linux and Windows give the loader, and macOS's default folders.
+_OTHER_LOADERS = (
+    "libvulkan.so",  # Android
+    *(
+        f"{prefix}/lib/libvulkan.1.dylib"
+        for prefix in filter(None, (os.environ.get("HOMEBREW_PREFIX"), "/opt/homebrew", "/usr/local"))
+    ),
 )
-_ADVICE = {
-    "VK_ERROR_OUT_OF_DEVICE_MEMORY": 'Close other programs, or export with precision="fp16" or smaller shapes',
-    "VK_ERROR_DEVICE_LOST": "Load the program again",
-    "VK_ERROR_INCOMPATIBLE_DRIVER": INSTALL_DRIVER,
-    "VK_ERROR_LAYER_NOT_PRESENT": "Install the validation layers (`sudo apt install vulkan-validationlayers`)",
-}
+
+
+def install_driver() -> str:
+    return f"For a Vulkan driver, {how_to_install('driver')}"
+
+
+def _advice(result: str) -> str | None:
+    return {
+        "VK_ERROR_OUT_OF_DEVICE_MEMORY": 'Close other programs, or export with precision="fp16" or smaller shapes',
+        "VK_ERROR_DEVICE_LOST": "Load the program again",
+        "VK_ERROR_INCOMPATIBLE_DRIVER": install_driver(),
+        "VK_ERROR_LAYER_NOT_PRESENT": f"For the validation layers, {how_to_install('validation layers')}",
+    }.get(result)
+
+
+def _open_loader() -> tuple[Any, Any]:
+    """The package's declarations, and the library."""
+    if sys.maxsize < 1 << 32:
+        raise DeviceError(
+            "this Python is 32-bit, and there the `vulkan` package gives Vulkan's handles the wrong size. "
+            "Install a 64-bit Python, on a 64-bit system"
+        )
+    try:
+        import vulkan
+    except OSError as error:
+        declarations = sys.modules.get("vulkan._vulkancache")  # which the package imports before it fails
+        for name in _OTHER_LOADERS:
+            with contextlib.suppress(OSError):
+                if declarations:
+                    return declarations.ffi, declarations.ffi.dlopen(name)
+        raise DeviceError(f"the Vulkan loader is not installed. To get it, {how_to_install('loader')}") from error
+    return vulkan.ffi, vulkan.lib
 
 
 class Api:
     """Attributes are Vulkan's functions and constants, by their C names."""
 
     def __init__(self) -> None:
-        try:
-            import vulkan
-        except OSError as error:
-            raise DeviceError(
-                "the Vulkan loader is not installed. Install it (Debian and Ubuntu: `sudo apt install libvulkan1`)"
-            ) from error
-        self.ffi, self.lib = vulkan.ffi, vulkan.lib
+        self.ffi, self.lib = _open_loader()
         self._referents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._structure_types = {
             name.removeprefix("VK_STRUCTURE_TYPE_").replace("_", ""): value
@@ -63,7 +90,7 @@ class Api:
     def check(self, result: int, action: str) -> None:
         if result < 0:
             name = self.ffi.string(self.ffi.cast("VkResult", result))
-            raise DeviceError(". ".join(filter(None, (f"Vulkan failed to {action}: {name}", _ADVICE.get(name)))))
+            raise DeviceError(". ".join(filter(None, (f"Vulkan failed to {action}: {name}", _advice(name)))))
 
     def enumerate(self, function: Callable[..., int | None], kind: str, *arguments: Any) -> list[Any]:
         """Call a function that reports a count first and then fills an array."""

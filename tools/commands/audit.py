@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from vkdelegate.runtime.checks.verdicts import known_faults
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.vulkan.adapter import pick_adapter
 from vkdelegate.runtime.vulkan.device import Device
@@ -32,7 +33,7 @@ def audit(
     file, adapter = ProgramFile(model, data), pick_adapter(device)
     with console.progress() as progress:
         options = Options(device, profile, compiler, common.storage_kind(storage), progress=progress)
-        target = options.restrict(adapter.target)
+        target = options.restrict(adapter.target.without(*known_faults(adapter) or ()))
         uses = shaders_of(list(plans_of(file, adapter.name, target, options)), target)
         opened, kernels = Device(adapter, with_statistics=True), []
         for shader, use in uses.items():

@@ -34,6 +34,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         target = item["target"]
         chosen = ", in use" if item["name"] == report["device"] else ""
         yield f"Device {number}: {item['name']} ({item['kind']}, Vulkan {item['vulkan']}{chosen})"
+        yield f"  driver: {item['driver'] or 'not named'}; kernels for the family '{target['family']}'"
         yield f"  has: {', '.join(target['features']) or 'no optional feature'}"
         yield f"  lacks: {', '.join(name for name in FEATURES if name not in target['features']) or 'nothing'}"
         yield f"  {target['subgroup_size']:>13,} threads in a subgroup"
