@@ -161,7 +161,8 @@ def _hopeful(job: Job) -> list[Variant]:
 
 
 def _trying(variant: Variant, signatures: set[str]) -> Chooser:
-    return lambda job, ranked: variant if variant in ranked and signature(job) in signatures else ranked[0]
+    """It may not be ranked at the plan's largest size, but it is right at any."""
+    return lambda job, ranked: variant if signature(job) in signatures else ranked[0]
 
 
 def _one_after_another(plans: list[Plan]) -> Plan:

@@ -33,7 +33,7 @@ def unrolled(source: str) -> str:
 
 
 def _written_out(code: str, macros: Mapping[str, str]) -> str:
-    parts, done = [], 0
+    parts, done = list[str](), 0
     while loop := _LOOP.search(code, done):
         end = _statement_end(code, loop.end())
         (counter, first, bound), body = loop.groups(), _written_out(code[loop.end() : end], macros)

@@ -85,8 +85,9 @@ def expand_variants(template: str, declaration: Mapping[str, Any]) -> tuple[Vari
 
 
 def supported_variants(template: str, target: Target) -> list[Variant]:
-    features = target.useful_features
-    return [variant for variant in declared_variants(template) if variant.features <= features]
+    """A `lean` variant is for few registers. A software device gets those too, so that the tests run them."""
+    features, takes_lean = target.useful_features, target.traits.is_lean or target.family == "software"
+    return [v for v in declared_variants(template) if v.features <= features and (takes_lean or not v.get("lean"))]
 
 
 def render(variant: Variant, context: Mapping[str, Any]) -> str:

@@ -145,7 +145,7 @@ class Traced:
         self.model, self.inputs, self.precision = as_module(model), inputs, settings.get("precision", "fp32")
         program = capture(self.model, inputs, None, _shapes_for(self.model, dynamic))
         direct = direct_graph(decompose(program), Settings(**settings))
-        self.graph, self._direct = direct.graph, direct
+        self.graph, self.weights, self._direct = direct.graph, direct.weights, direct
 
     def planner(self, target=None):
         """Of the plan that serves the example."""

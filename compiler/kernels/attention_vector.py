@@ -48,8 +48,10 @@ def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
         "dispatch": 1,
         # What the workgroups on a compute unit take turns at, for each thread.
         "load": groups * threads * steps * depth,
+        "key_bit": groups * threads * steps * depth * problem.key_bits,
         "score": groups * threads * steps * depth * heads,
         "result": groups * threads * heads,
+        "group": groups,
         # What a thread waits for, side by side with the other workgroups there.
         "start": rounds,
         "step": rounds * steps,

@@ -54,6 +54,7 @@ class AttentionProblem:
     units: float
     group: int
     has_bias: bool
+    key_bits: int
 
 
 class Occupancy(NamedTuple):
@@ -105,4 +106,14 @@ def attention_problem(job: Job) -> AttentionProblem:
         keys = int(max(keys - queries, 0) * _USUAL_CACHE_FILL) + (min(queries, keys) + 1) // 2
     keys = min(keys, attention.scoring.window or attention.scoring.chunk or keys)
     units, has_bias = job.target.compute_units, attention.bias is not None
-    return AttentionProblem(batch * heads, queries, keys, size, attention.splits, units, attention.group, has_bias)
+    return AttentionProblem(
+        batch * heads,
+        queries,
+        keys,
+        size,
+        attention.splits,
+        units,
+        attention.group,
+        has_bias,
+        job.bits_read(attention.keys),
+    )

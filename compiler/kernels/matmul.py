@@ -38,7 +38,7 @@ def registers(job: Job, variant: Variant) -> int:
     else:
         operands = 4 * (rows + 4)
     addresses = 2 * sum(tiles.tile[:2]) * tiles.step_vectors / tiles.threads
-    return math.ceil(_held(tiles, variant, upper(matmul.depth)) + operands + addresses)
+    return math.ceil(_held(tiles, variant, upper(matmul.depth)) + float(operands + addresses))
 
 
 def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:

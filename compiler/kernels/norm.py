@@ -24,7 +24,7 @@ def candidates(job: Job) -> Costs:
 
 def registers(job: Job, variant: Variant) -> int:
     length = job.primitive(Norm).shape[1]
-    return math.ceil(upper(length) / variant["lanes"]) + 3 * job.vector_width(length)
+    return math.ceil(upper(length) / int(variant["lanes"])) + 3 * job.vector_width(length)
 
 
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:

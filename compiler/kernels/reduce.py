@@ -43,7 +43,7 @@ def _extents(job: Job, across: bool) -> tuple[int, Dim, Dim]:
 
 def _unrolled(job: Job, steps: Dim, variant: Variant) -> int:
     """The rounds in each turn of the loop: as few turns as may be, evenly filled."""
-    rounds = math.ceil(upper(steps) / variant["lanes"])
+    rounds: int = math.ceil(upper(steps) / variant["lanes"])
     turns = max(math.ceil(rounds / (1 if job.target.traits.is_lean else _UNROLLED_ROUNDS)), 1)
     return math.ceil(rounds / turns)
 

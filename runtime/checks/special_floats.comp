@@ -8,6 +8,6 @@ layout(binding = 1) writeonly buffer Results { vec4 results[]; };
 
 void main() {
   const float x = given[gl_LocalInvocationID.x];
-  precise vec4 result = vec4(x * 0.0, x < 0.0 ? 0.0 : x, isnan(x), isinf(x));
+  precise vec4 result = vec4(x - x, x < 0.0 ? 0.0 : x, isnan(x), isinf(x));
   results[gl_LocalInvocationID.x] = result;
 }

@@ -7,4 +7,4 @@ axes:
     - {query_blocks: 1, key_blocks: 2, splits: 4}
     - {query_blocks: 1, key_blocks: 1, splits: 4}
     - {query_blocks: 2, key_blocks: 2, splits: 1}
-    - {query_blocks: 8, key_blocks: 1, splits: 1}
+    - {query_blocks: 8, key_blocks: 1, splits: 1, lean: true}

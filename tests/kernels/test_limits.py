@@ -11,8 +11,10 @@ from torch.export import Dim
 
 from kernel_cases import CASES, case
 from support import Traced, device_target, minimum_target, quick
-from vkdelegate.runtime import UnsupportedError
+from vkdelegate.runtime import DeviceError, UnsupportedError
+from vkdelegate.runtime.vulkan.adapter import Adapter
 from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.runtime.vulkan.device import open_device
 from vkdelegate.serialization.profiles import PROFILES
 from vkdelegate.shaders.reflection import reflect
 
@@ -108,3 +110,24 @@ def test_64_bit_integers_need_no_feature():
 def test_double_precision_is_refused_by_name():
     with pytest.raises(UnsupportedError, match=r"aten\.mul.* needs double precision \(float64\)"):
         Traced(lambda x: x * 3, torch.ones(2, dtype=torch.float64)).plan(minimum_target())
+
+
+def test_activations_beyond_one_allocation_take_several_and_one_tensor_beyond_it_is_refused(monkeypatch):
+    def function(x):
+        parts = [(x * factor).softmax(1) for factor in range(1, 6)]
+        return sum(part.flip(0) * other for part, other in zip(parts, parts[::-1]))
+
+    traced, adapter = Traced(function, torch.randn(32, 64)), open_device().adapter
+    target = replace(device_target(), max_allocation=20_000)
+    arenas = [buffer.size for buffer in traced.plan(target).buffers if buffer.role.value == "arena"]
+    assert len(arenas) > 1 and max(arenas) <= 20_000
+    traced.check(target=target)
+    monkeypatch.setattr(adapter, "target", replace(adapter.target, max_allocation=4096))
+    with pytest.raises(DeviceError, match="allows 4,096 in one allocation"):
+        traced.check()
+
+
+def test_no_subgroups_are_used_where_full_ones_cannot_be_required(monkeypatch):
+    monkeypatch.setattr(Adapter, "can_require_full_subgroups", False)
+    target = Adapter(open_device().adapter.handle).target
+    assert not {"subgroups", "cooperative_matrix"}.intersection(target.features)

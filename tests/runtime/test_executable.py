@@ -14,9 +14,12 @@ from torch import nn
 from support import Traced, exported_bytes
 from vkdelegate.runtime import DeviceError, load
 from vkdelegate.runtime.execution import executable, loans, transfers, weights, workspace
+from vkdelegate.runtime.execution.timing import time_dispatches, time_whole_plan
+from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.vulkan import memory
+from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.runtime.vulkan.device import open_device
-from vkdelegate.serialization.gpu_families import GpuFamily
+from vkdelegate.tools.workbench import open_bench
 
 
 def model():
@@ -40,8 +43,22 @@ def discrete_memory(monkeypatch):
 
 def test_staged_transfers_and_split_submissions(discrete_memory, monkeypatch):
     monkeypatch.setattr(transfers, "_STAGING_BYTES", 4096)
-    monkeypatch.setattr(open_device().adapter, "family", GpuFamily(work_per_submission=50_000))
+    monkeypatch.setattr(open_device().adapter, "work_per_submission", 50_000)
     Traced(model(), torch.randn(50, 40)).check((torch.randn(50, 40),))
+
+
+def test_timing_is_split_for_the_watchdog_as_a_run_is(monkeypatch):
+    monkeypatch.setattr(open_device().adapter, "work_per_submission", 50_000)
+    submissions, submit = [], api().vkQueueSubmit
+    traced = Traced(model(), torch.randn(50, 40))
+    with open_bench(traced.weights.__getitem__, Options()) as bench:
+        loaded, inputs = bench.executable(traced.planner()), [traced.inputs[0].numpy()]
+        monkeypatch.setattr(api(), "vkQueueSubmit", lambda *arguments: submissions.append(None) or submit(*arguments))
+        loaded.run(inputs)
+        in_a_run = len(submissions)
+        time_dispatches(loaded, inputs, 0)
+        time_whole_plan(loaded, inputs, 0)
+    assert in_a_run > 1 and len(submissions) == 3 * in_a_run
 
 
 def test_large_inputs_are_written_by_several_threads(monkeypatch):

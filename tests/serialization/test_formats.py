@@ -1,6 +1,7 @@
 import json
 import math
 import subprocess
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -78,5 +79,11 @@ def test_a_tuning_of_version_1_opens():
 
 def test_a_target_of_version_1_opens():
     features = ("storage16", "float16", "subgroups", "cooperative_matrix")
-    expected = Target(features, 512, 32768, 1 << 28, 24, 70000, 2048, 32, (16, 16, 16), True, 6, 64)
+    expected = Target(features, 512, 32768, 1 << 28, 24, 70000, 2048, 32, (16, 16, 16), True)
+    expected = replace(expected, compute_units=6, register_tile_threads=64, family="adreno")
     assert find_target(Path(__file__).with_name("target_v1.json")) == expected
+
+
+def test_a_target_of_version_2_opens():
+    expected = Target(("integer_dot",), max_allocation=1 << 31, family="mali", fast_dot="mixed", compute_units=6)
+    assert find_target(Path(__file__).with_name("target_v2.json")) == expected

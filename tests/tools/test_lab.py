@@ -1,4 +1,4 @@
-"""`probe`, `ops`, `shaders`, `profile`, `tune` and `verify`."""
+"""`audit`, `probe`, `ops`, `shaders`, `profile`, `tune` and `verify`."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ from torch import nn
 
 from support import TOLERANCE, assert_matches, exported_bytes, invoke, report
 from vkdelegate.runtime import InputError, load
+from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.tuning import APPENDIX_ENTRY, decode_tuning
 from vkdelegate.tools import tuning
@@ -144,3 +145,15 @@ def test_verify_names_a_nan_that_pytorch_has_too(tmp_path):
     program = torch.export.export(nn.Sequential(nn.Linear(8, 8), Root(), nn.Linear(8, 2)), (torch.randn(3, 8),))
     torch.export.save(program, tmp_path / "model.pt2")
     assert "(aten.sqrt.default) in module '1': a NaN appears" in invoke("verify", tmp_path / "model.pt2", status=1)
+
+
+def test_audit_builds_the_kernels_of_every_plan_and_runs_nothing(tmp_path, monkeypatch):
+    rows = ({0: torch.export.Dim("rows", max=200)},)
+    model = nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 48))
+    (tmp_path / "model.pte").write_bytes(exported_bytes(model, torch.randn(9, 64), dynamic=rows))
+    monkeypatch.delattr(Recording, "run")
+    kernels = report("audit", tmp_path / "model.pte")["kernels"]
+    assert {"matvec", "matmul_shared", "norm"} <= {kernel["name"].partition("(")[0] for kernel in kernels}
+    assert all(kernel["compile_seconds"] > 0 for kernel in kernels)
+    assert all((kernel["spills"] is None) == (not kernel["statistics"]) for kernel in kernels)
+    assert f"{len(kernels)} kernels took" in invoke("audit", tmp_path / "model.pte")

@@ -12,7 +12,7 @@ from vkdelegate.runtime.vulkan.adapter import pick_adapter
 from vkdelegate.runtime.vulkan.device import Device
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console
-from vkdelegate.tools.auditing import audit_shader, plans_of, shaders_of
+from vkdelegate.tools.auditing import KernelReport, audit_shader, plans_of, shaders_of
 from vkdelegate.tools.commands import common
 
 _NO_DRIVER_CACHE = {"MESA_SHADER_CACHE_DISABLE": "true", "__GL_SHADER_DISK_CACHE": "0"}
@@ -35,7 +35,7 @@ def audit(
         options = Options(device, profile, compiler, common.storage_kind(storage), progress=progress)
         target = options.restrict(adapter.target.without(*known_faults(adapter) or ()))
         uses = shaders_of(list(plans_of(file, adapter.name, target, options)), target)
-        opened, kernels = Device(adapter, with_statistics=True), []
+        opened, kernels = Device(adapter, with_statistics=True), list[KernelReport]()
         for shader, use in uses.items():
             progress("Building pipelines", len(kernels), len(uses))
             kernels.append(audit_shader(opened, shader, use, listings))
