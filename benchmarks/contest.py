@@ -7,6 +7,7 @@ import json
 import math
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import models
@@ -18,6 +19,7 @@ from measuring import measure, relative_error
 from vkdelegate.runtime import load
 
 MOST_FP32_ERROR = 1e-4
+TIMES_HALFS_ERROR = {"fp16": 2, "fp16-fast": 5}
 # A peer is held to a looser standard, so that a doubt never counts in our favour.
 PEER_ERROR_FACTOR, LEAST_PEER_LIMIT = 5, 0.02
 
@@ -43,18 +45,18 @@ class Contest:
 
     def prepare(self) -> None:
         """Writes the files that are missing, and fills the shader cache."""
-        writers = {"vkdelegate": runners.export_ours}
-        if self.case in self.options.imported:
-            writers["vkdelegate imported"] = runners.export_with_executorch_vulkan
         for precision in self.precisions:
-            for name, write in writers.items():
-                path = self.folder / f"{self.case} {name} {precision}.pte"
-                if not path.exists():
-                    write(self.model, self.example, precision, path)
-                self.files[f"{name} {precision}"] = path, None
+            self.files[f"vkdelegate {precision}"] = self._written(runners.export_ours, precision), None
+            if self.case in self.options.imported:
+                path = self._written(runners.export_with_executorch_vulkan, precision)
+                self.files[f"vkdelegate imported {precision}"] = path, None
         if self.options.no_matrix_units and "fp16" in self.precisions and self.case in models.BATCH_ONE:
             profile = runners.target_without_matrix_units(self.folder)
-            self.files["vkdelegate no matrix units fp16"] = self.files["vkdelegate fp16"][0], profile
+            for precision in ("fp16", "fp16-fast"):
+                self.files[f"vkdelegate no matrix units {precision}"] = (
+                    self._written(runners.export_ours, precision),
+                    profile,
+                )
         for path, profile in self.files.values():
             load(path, profile=profile).close()
         if self.has_ncnn and not (self.folder / f"{self.case}.ncnn.bin").exists():
@@ -83,7 +85,8 @@ class Contest:
     def judged(self) -> Row:
         limits = {"fp32": MOST_FP32_ERROR}
         if "fp16" in self.precisions:
-            limits["fp16"] = 2 * self._half_error()
+            half_error = self._half_error()
+            limits |= {precision: factor * half_error for precision, factor in TIMES_HALFS_ERROR.items()}
 
         def is_right(name: str, error: float) -> bool:
             limit = limits[name.split()[-1]]
@@ -92,6 +95,12 @@ class Contest:
             )
 
         return {name: cell | {"is_right": is_right(name, cell["error"])} for name, cell in self.row.items()}
+
+    def _written(self, write: Callable[..., None], precision: str) -> Path:
+        path = self.folder / f"{self.case}.{write.__name__}.{precision}.pte"
+        if not path.exists():
+            write(self.model, self.example, precision, path)
+        return path
 
     def _half_error(self) -> float:
         if self.has_cuda:

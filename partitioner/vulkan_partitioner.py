@@ -22,7 +22,7 @@ class VulkanPartitioner(BasePartitioner):
     `compile_options` and the four lists are those of ExecuTorch's own Vulkan partitioner.
 
     `precision="fp32"`, the default, never computes in less. `"fp16"` stores weights and activations in half,
-    and sums in single, except in `fp32_modules`.
+    and sums in single, except in `fp32_modules`. `"fp16-fast"` also multiplies in half.
 
     The file carries a plan for the minimum profile, and one for each profile or target file in `targets`; `None`
     stores no plan. `compiler` names the glslc or glslangValidator that compiles them. `storage="texture"` keeps

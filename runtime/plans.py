@@ -64,7 +64,9 @@ def plans_for(payload: GraphSource, target: Target, options: Options, winners: W
 
 @cache
 def _warn_of_minimum_plan(cause: str) -> None:
-    _log.warning("Models run on their plan for the weakest device, which is several times slower, since %s", cause)
+    _log.warning(
+        "Models run on their stored plan for the weakest device, which is several times slower, since %s", cause
+    )
 
 
 class _CompiledPlans:

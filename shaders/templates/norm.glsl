@@ -4,7 +4,9 @@
 {% block declarations %}
 #define LANES {{ lanes }}
 {{ combine.define("sum_lanes", "float", 1, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
-{% if "softmax" in kind %}
+{% if kind == "layer_norm" %}
+{{ combine.define("sum_moments", "float", 2, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
+{% elif "softmax" in kind %}
 {{ combine.define("max_lanes", "float", 1, lanes, 1, "max(a, b)", shuffle_span, is_lean=is_lean) }}
 {% endif %}
 #define EACH_VECTOR [[unroll]] for (int v = 0; v < HELD; v++) if (v * LANES + lane < VECTORS)
@@ -30,14 +32,22 @@
 {% endif %}
   }
   sum_lanes(sum);
-{% else %}
-{% if kind == "layer_norm" %}
-  // Centring first avoids the cancellation in mean(x * x) - mean(x) ** 2.
-  float mean[1] = float[](0.0);
+{% elif kind == "layer_norm" %}
+  // Centring first avoids the cancellation in mean(x * x) - mean(x) ** 2. What its rounding leaves is taken out too,
+  // since a constant row has no deviation to hide that.
+  float mean[1] = float[](0.0), moments[2] = float[](0.0, 0.0);
   EACH_ELEMENT mean[0] += x[v][i];
   sum_lanes(mean);
-  EACH_ELEMENT x[v][i] -= mean[0] / float(VECTORS * WIDTH);
-{% endif %}
+  EACH_ELEMENT {
+    x[v][i] -= mean[0] / float(VECTORS * WIDTH);
+    moments[0] += x[v][i];
+    moments[1] += x[v][i] * x[v][i];
+  }
+  sum_moments(moments);
+  const float rest = moments[0] / float(VECTORS * WIDTH);
+  EACH_ELEMENT x[v][i] -= rest;
+  sum[0] = abs(moments[1] - rest * moments[0]);
+{% else %}
   EACH_ELEMENT sum[0] += x[v][i] * x[v][i];
   sum_lanes(sum);
 {% endif %}

@@ -17,6 +17,7 @@ from support import ROOT, command, relative_error
 
 SPEECH = "/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0870.wav"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TIMES_HALFS_ERROR = {"fp16": 2, "fp16-fast": 5}
 
 
 def sentences(name):
@@ -105,12 +106,12 @@ def distance_from_eager(installed, name, precision, folder, *run_options, env=No
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp16-fast"])
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_eager_from_a_wheel(name, precision, from_wheel, tmp_path):
     error, half_error = distance_from_eager(from_wheel, name, precision, tmp_path)
     print(f"{name} {precision}: {error:.2e}; PyTorch in half: {half_error}")
-    assert error <= (1e-4 if precision == "fp32" else 2 * half_error)
+    assert error <= (1e-4 if precision == "fp32" else TIMES_HALFS_ERROR[precision] * half_error)
 
 
 @pytest.mark.long

@@ -88,7 +88,8 @@ def test_only_a_target_that_was_asked_for_must_be_able_to_run_the_model(caplog):
 @pytest.mark.parametrize(
     "change,message",
     [
-        ({"version": 2}, "upgrade vkdelegate"),
+        ({"version": 3}, "upgrade vkdelegate"),
+        ({"family": "voodoo"}, "must be one of unknown"),
         ({"max_bindings": "8"}, "'max_bindings' must be like 8"),
         ({"max_invocation": 8}, "'max_invocation' is not one of"),
         ({"features": ["fp16"]}, "'fp16' is not one of"),

@@ -73,7 +73,7 @@ def small_model(tmp_path_factory):
 def test_profile_names_each_dispatch_and_writes_a_trace(small_model, tmp_path):
     product, norm = report("profile", small_model[0], "--quick", "--trace", tmp_path / "trace.json")["dispatches"]
     assert "0" in product["modules"] and "2" in norm["modules"] and "aten.linear.default" in product["operators"]
-    assert product["kernel"].startswith("matmul") and norm["kernel"].startswith("norm")
+    assert product["kernel"].startswith("mat") and norm["kernel"].startswith("norm")
     assert product["microseconds"] > 0 and product["roofline_share"] > 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len([event for event in events if event["ph"] == "X"]) == 2

@@ -8,6 +8,7 @@ import typer
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.files import atomic_write
 from vkdelegate.shaders.discovery import find_toolchain, warn_of_loss
+from vkdelegate.shaders.variants import Variant
 from vkdelegate.tools import console
 from vkdelegate.tools.commands import common
 
@@ -39,7 +40,7 @@ def shaders(
         for variant, binary in zip(possible, binaries):
             rows[variant]["spirv_bytes"] = len(binary)
             if output:
-                _save(output / f"{'-'.join(map(str, (variant.template, *dict(variant.choices).values())))}.spv", binary)
+                _save(output / f"{_file_name(variant)}.spv", binary)
     if as_json:
         console.print_json({"variants": list(rows.values())})
     elif prints:
@@ -50,6 +51,12 @@ def shaders(
             (row["name"], " ".join(row["needs"]), row.get("spirv_bytes", "compiler too old")) for row in rows.values()
         )
         console.print_table(("Variant", "Needs", "Bytes of SPIR-V")[:count], (row[:count] for row in cells))
+
+
+def _file_name(variant: Variant) -> str:
+    """Two variants of the register matmul differ only in which flag they set."""
+    parts = (name if name == "half" else value for name, value in variant.choices)
+    return "-".join(map(str, (variant.template, *parts)))
 
 
 def _save(path: Path, binary: bytes) -> None:
