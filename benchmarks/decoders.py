@@ -73,10 +73,10 @@ def prepare(case: str, folder: Path) -> None:
     exported = capture_decoder(build(shape), CONTEXT, max(COUNTS), "fp16")
     if recipe:
         quantize_program(exported, recipe)
+    module = exported.module()  # before writing uses the program up
     partitioner = VulkanPartitioner(precision="fp16", targets=None, typical_shapes=[(1, 1)])
     write_program(exported, folder / f"{case}.pte", partitioner)
     with torch.no_grad():
-        module = exported.module()
         np.savez(folder / f"{case}.npz", **{name: module(*inputs) for name, *inputs in steps()})
 
 

@@ -74,6 +74,8 @@ def milliseconds(
     command += ["-p", prompts, "-n", str(_DECODED_TOKENS), "-d", listed(positions)]
     environment = os.environ | ({} if has_matrix_units else _NO_MATRIX_UNITS)
     tests = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+    if not all(test["gpu_info"] for test in tests):
+        raise RuntimeError("llama.cpp found no GPU, and ran on the CPU")
     return {
         (test["n_prompt"] or 1, test["n_depth"]): statistics.median(test["samples_ns"]) / (test["n_gen"] or 1) / 1e6
         for test in tests

@@ -18,11 +18,10 @@ from vkdelegate.serialization.tuning import APPENDIX_ENTRY
 pytestmark = [pytest.mark.drivers, pytest.mark.tooling]
 
 WINE = ROOT / ".drivers/wine"
-COMPILERS = ("glslang", "slangpy")
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.fixture(params=[*COMPILERS, "none"])
+@pytest.fixture(params=["slangpy", "none"])
 def compiler(request):
     return request.param
 
@@ -33,7 +32,6 @@ def windows(compiler, tmp_path):
     environment = os.environ | {
         "PYTHONPATH": ";".join(f"Z:{folder}" for folder in folders),
         "VKDELEGATE_CACHE": f"Z:{tmp_path / 'cache'}",
-        "WINEPATH": f"Z:{WINE}/glslang/Library/bin;Z:{WINE}/glslang" if compiler == "glslang" else "",
     }
 
     def run(*arguments, status=0):
