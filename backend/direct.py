@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from vkdelegate.backend.partitioning import kept_whole, with_lowerable_operators
 from vkdelegate.backend.preprocess import build_graph
+from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import Settings
 from vkdelegate.compiler.ops import LOWERINGS
 from vkdelegate.serialization.graph import Graph, decode_graph, encode_graph
@@ -21,6 +22,7 @@ class DirectGraph:
     weights: dict[str, memoryview]
 
 
+@without_cpu_libraries()
 def decompose(program: ExportedProgram) -> ExportedProgram:
     table = torch.export.default_decompositions()
     # ExecuTorch keeps torchao's operators whole by itself.

@@ -26,6 +26,7 @@ from vkdelegate.backend.edge_sizes import try_edge_sizes
 from vkdelegate.backend.examples import separate_examples, user_placeholders
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
+from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.backend.typical_shapes import TypicalShapes
@@ -104,6 +105,7 @@ class _MemoryPlanning(MemoryPlanningPass):
         return super().run(graph_module, graph_signature)
 
 
+@without_cpu_libraries()
 def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> ExecutorchProgramManager:
     try:
         # The edge dialect's checks refuse dtypes and operators that the CPU kernels lack but the GPU has.

@@ -119,7 +119,7 @@ class Planner:
 
         table = BufferTable(self.storages, target, len(graph.symbols))
         setup_waves = [[k for k in wave if table.place_packed(k, rendered[k])] for wave in self.setup_waves]
-        table.place_activations(self.waves, images.layouts)
+        table.place_activations(self.waves, images.layouts, self.case.sizes)
         kernels = (rendered[kernel] for wave in (*setup_waves, *self.waves) for kernel in wave)
         distinct = {(choice.source, kernel.kinds): choice for kernel in kernels for choice in kernel.choices}
         numbers = {key: number for number, key in enumerate(distinct)}

@@ -51,7 +51,11 @@ def page() -> str:
         "## Also on the GPU",
         textwrap.fill(
             listing(
-                sorted(name for name in LOWERINGS if name not in core and not name.startswith(("et_vk.", "folded.", "winograd.")))
+                sorted(
+                    name
+                    for name in LOWERINGS
+                    if name not in core and not name.startswith(("et_vk.", "folded.", "winograd."))
+                )
             ),
             120,
         ),

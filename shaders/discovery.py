@@ -60,7 +60,11 @@ def find_toolchain(target: Target, named: Compiler = None) -> Toolchain:
 
 def describe_loss(toolchain: Toolchain, target: Target) -> str | None:
     lost = " or ".join(FEATURES[name] for name in toolchain.lost_features(target))
-    return f"{toolchain.path} is too old to use the device's {lost}. Install a newer glslang or glslc, or {_EXTRA}" if lost else None
+    return (
+        f"{toolchain.path} is too old to use the device's {lost}. Install a newer glslang or glslc, or {_EXTRA}"
+        if lost
+        else None
+    )
 
 
 @cache

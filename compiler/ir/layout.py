@@ -34,8 +34,12 @@ class Storage:
 
     @cached_property
     def size(self) -> int:
-        """Bytes at the symbols' upper bounds, in whole 16-byte vectors."""
-        return max(-(-upper(product(self.shape)) * BITS[self.dtype] // 128), 1) * 16
+        """Bytes at the symbols' upper bounds."""
+        return self.bytes_for(upper(product(self.shape)))
+
+    def bytes_for(self, elements: int) -> int:
+        """In whole 16-byte vectors."""
+        return max(-(-elements * BITS[self.dtype] // 128), 1) * 16
 
     def address(self, index: Sequence[Dim]) -> Dim:
         return flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])

@@ -8,6 +8,7 @@ from vkdelegate.compiler.ir.primitives import Matmul, field
 from vkdelegate.compiler.kernels.cost_model import MatmulProblem, Terms, matmul_problem, nanoseconds, occupancy
 from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
 from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, Tiling, tiling
+from vkdelegate.compiler.passes.few_rows import suits_matvec
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
 from vkdelegate.serialization.target import Target
@@ -98,8 +99,13 @@ def _templates(job: Job) -> list[str]:
 def candidates(job: Job) -> Costs:
     problem, target = matmul_problem(job), job.target
 
+    # No tile has been measured to win for one row, though the prices say so for the smallest.
+    is_for_matvec = problem.m == 1 and suits_matvec(job.kernel.primitive)
+
     def cost(variant: Variant) -> float:
-        time = nanoseconds(variant.template, terms(problem, variant, target))
+        time = nanoseconds(variant.template, terms(problem, variant, target)) * (
+            FALLBACK_PENALTY if is_for_matvec else 1
+        )
         if variant.template == "matmul_cooperative":
             return time
         is_emulated = variant.template == "matmul_integer" and not variant["dot"]

@@ -16,6 +16,9 @@ TEMPLATES: tuple[str, ...] = ("matmul_register",)
 
 _DEFAULT_THREADS = 64
 _REGISTERS_FOR_WIDE_VECTORS = 96  # eight halves take eight registers once they are converted
+# Where shared memory is fast, this kernel is left to tuning. Its prices do not see how far apart neighbouring threads
+# read, and would choose it for a grouped convolution.
+_SCATTERED_LOADS = 16
 _SHORT_VECTORS = 8  # that are summed in half
 _PRODUCTS_AT_ONCE = {"float32": 1, "float16": 2, "int8": 4}
 
@@ -65,7 +68,8 @@ def candidates(job: Job) -> Costs:
     allowed = ["int8", "float32"] if matmul.is_on_codes else ["float32", *["float16"] * may_sum_in_half(job)]
 
     def cost(variant: Variant) -> float:
-        return nanoseconds(variant.template, terms(problem, variant, job.target))
+        time = nanoseconds(variant.template, terms(problem, variant, job.target))
+        return time * (1 if job.target.register_tile_threads else _SCATTERED_LOADS)
 
     variants = supported_variants("matmul_register", job.target)
     return {variant: cost(variant) for variant in variants if _operands(variant) in allowed}

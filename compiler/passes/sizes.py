@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vkdelegate.compiler.ir.primitives import Threshold
-from vkdelegate.serialization.symbolic import Atom, Dim, upper
+from vkdelegate.serialization.symbolic import Atom, Dim, exact_divide, upper
 
 Sample = Mapping[Atom, int]
 
 
 @dataclass(frozen=True)
 class SizeRange:
-    """The symbols' bounds are what a plan must be right for. This says where within them it should be fast."""
+    """Kernels must be right up to the symbols' bounds. This says where within them they should be fast."""
 
     samples: tuple[Sample, ...] = ({},)  # a symbol that one leaves out is at its upper bound
     ceilings: Mapping[Dim, int] = field(default_factory=dict)
@@ -20,6 +20,11 @@ class SizeRange:
         if threshold is None:
             return False
         return min(upper(threshold.size), self.ceilings.get(threshold.size, threshold.limit + 1)) <= threshold.limit
+
+    def most(self, size: Dim) -> int:
+        """An upper bound for the runs that pass the guard."""
+        factors = ((exact_divide(size, bounded), limit) for bounded, limit in self.ceilings.items())
+        return min([upper(size), *(upper(factor) * limit for factor, limit in factors if factor is not None)])
 
     @property
     def guard(self) -> tuple[Dim, ...]:

@@ -7,13 +7,15 @@ from dataclasses import replace
 from vkdelegate.compiler.codegen.bindings import Binding, Resource
 from vkdelegate.compiler.codegen.images import ImageLayout
 from vkdelegate.compiler.ir.expressions import Purpose, Tensor
-from vkdelegate.compiler.ir.layout import Storages, page_bytes, pages
+from vkdelegate.compiler.ir.layout import Storage, Storages, page_bytes, pages
 from vkdelegate.compiler.ir.primitives import Source
 from vkdelegate.compiler.kernels.rendering import RenderedKernel
 from vkdelegate.compiler.passes.fusion import FusedKernel
+from vkdelegate.compiler.passes.sizes import SizeRange
 from vkdelegate.compiler.scheduling.memory import allocate, lifetimes
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT, FAULT_BYTES, Buffer, Range, Role
+from vkdelegate.serialization.symbolic import product
 from vkdelegate.serialization.target import Target
 
 _OUTPUTS = (Purpose.OUTPUT, Purpose.TAP)
@@ -61,9 +63,15 @@ class BufferTable:
             self._ranges[write.tensor] = self._packed[key]
         return len(self.buffers) > known
 
-    def place_activations(self, waves: Sequence[Sequence[FusedKernel]], images: Mapping[Tensor, ImageLayout]) -> None:
+    def place_activations(
+        self, waves: Sequence[Sequence[FusedKernel]], images: Mapping[Tensor, ImageLayout], runs: SizeRange
+    ) -> None:
+        def size_of(storage: Storage) -> int:
+            is_paged = pages(storage.size, self._target) > 1  # and then every page is bound
+            return storage.size if is_paged else storage.bytes_for(runs.most(product(storage.shape)))
+
         lives = lifetimes(waves, activations(waves))
-        sizes = {tensor: self._storages[tensor].size for tensor in lives if tensor not in images}
+        sizes = {tensor: size_of(self._storages[tensor]) for tensor in lives if tensor not in images}
         arena_bytes = self._target.max_allocation // BINDING_ALIGNMENT * BINDING_ALIGNMENT
         arenas: dict[int, dict[Tensor, int]] = defaultdict(dict)
         for tensor, offset in allocate({tensor: lives[tensor] for tensor in sizes}, sizes, arena_bytes).items():

@@ -214,6 +214,7 @@ class Executable:
 
     def _size(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> _Sizing:
         sizes = solve_sizes(self.plan.inputs, arrays)
+        assert all(evaluate(margin, sizes) >= 0 for margin in self.plan.guard), "the arena is too small for this run"
         check_conditions(self.plan.conditions, sizes, self.plan.inputs, arrays)
 
         def view(port: Port) -> Array:

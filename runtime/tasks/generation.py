@@ -23,6 +23,15 @@ _log = logging.getLogger("vkdelegate")
 _tokenizers: weakref.WeakKeyDictionary[ProgramFile, tuple[TextModel, Any]] = weakref.WeakKeyDictionary()
 
 
+def _ready_for_whole_texts(tokenizer: Any) -> Any:
+    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def _text_model(file: ProgramFile) -> tuple[TextModel, Any]:
     if file not in _tokenizers:
         model = read_text_model(file)
@@ -33,11 +42,9 @@ def _text_model(file: ProgramFile) -> tuple[TextModel, Any]:
         except ModuleNotFoundError as error:
             raise ToolchainError("generating text needs tokenizers. Install it: `pip install tokenizers`") from error
         try:
-            tokenizer = Tokenizer.from_str(model.tokenizer)
+            tokenizer = _ready_for_whole_texts(Tokenizer.from_str(model.tokenizer))
         except Exception as error:  # the library raises no narrower class
             raise damaged(f"its tokenizer cannot be read ({error})") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
         _tokenizers[file] = model, tokenizer
     return _tokenizers[file]
 

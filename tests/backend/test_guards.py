@@ -198,3 +198,13 @@ def test_checks_are_made_where_nothing_else_runs_on_the_gpu():
             with pytest.raises(InputError, match=message):
                 run(program, x.double())
         assert_matches(run(program, x := torch.ones(3).double()), model(x))
+
+
+def test_a_convolutions_batch_keeps_its_bound_whichever_library_the_cpu_would_use():
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 1), torch.nn.Conv2d(16, 8, 3))
+    batch, threads = ({0: Dim("batch", max=32)},), torch.get_num_threads()
+    torch.set_num_threads(1)  # with more, oneDNN takes every batch
+    try:
+        check_export(model, torch.randn(2, 8, 6, 6), dynamic=batch, also=[(torch.randn(32, 8, 6, 6),)])
+    finally:
+        torch.set_num_threads(threads)

@@ -168,6 +168,7 @@ def test_static_int8():
     check_theirs(static_int8(Block(), x), x, uses=uses, tolerance=ONE_CODE_IN_A_HUNDRED)
 
 
+@pytest.mark.tooling  # ExecuTorch 1.5 leaves a part on the CPU
 def test_a_gate_and_a_row_mask_at_dynamic_sizes():
     """ExecuTorch 1.6 delegates all of this, and fuses the gate."""
 

@@ -27,7 +27,7 @@ def sums_in_half(traced, target):
 @pytest.mark.parametrize("is_mobile", [False, True])
 def test_only_fp16_fast_sums_in_half_and_never_in_a_module_kept_single(is_mobile):
     target = replace(without_matrix_units(), register_tile_threads=64 * is_mobile)
-    model, x = nn.Sequential(nn.Linear(256, 256)), torch.randn(256, 256)
+    model, x = nn.Sequential(nn.Linear(1024, 1024)), torch.randn(1024, 1024)
     assert sums_in_half(Traced(model, x, precision="fp16-fast"), target) == HAS_HALF
     assert not sums_in_half(Traced(model, x, precision="fp16"), target)
     assert not sums_in_half(Traced(model, x, precision="fp16-fast", fp32_modules=("0",)), target)

@@ -47,7 +47,7 @@ def assert_within(seen, profile):
         assert shader.features <= set(profile.features)
         assert math.prod(shader.workgroup) <= profile.max_invocations
         assert shader.shared_bytes <= profile.max_shared_bytes
-        assert len(shader.resources) <= profile.max_bindings
+        assert len({resource.binding for resource in shader.resources}) <= profile.max_bindings
 
 
 @pytest.mark.parametrize("name", quick(PROFILES, "minimum", "adreno"))

@@ -156,3 +156,12 @@ def test_the_command_takes_typical_shapes(tmp_path):
     invoke("export", tmp_path / "a.pt2", "-o", tmp_path / "a.pte", *shapes)
     plans = stored_plans((tmp_path / "a.pte").read_bytes())
     assert [plan.inputs[0].shape for plan in plans if plan.is_named] == [(7, 4), (9, 4)]
+
+
+def test_the_arena_of_a_plan_for_few_rows_is_no_larger_than_those_need():
+    model = nn.Sequential(nn.Linear(64, 256), nn.RMSNorm(256), nn.Linear(256, 64))
+    sizes = ({0: Dim("batch", max=16), 1: Dim("length", max=64)},)
+    traced = Traced(model, torch.randn(2, 2, 64), dynamic=sizes)
+    assert traced.plan().guard
+    assert sum(buffer.size for buffer in traced.plan().buffers if buffer.role.value == "arena") <= 4 * 256 * 4
+    traced.check(*((torch.randn(*shape, 64),) for shape in ((1, 4), (4, 1), (4, 4), (16, 64))))

@@ -113,6 +113,7 @@ def test_a_package_that_one_model_needs_is_named():
 
 def test_no_temporary_folder(exported, tmp_path, monkeypatch):
     monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path))
+    monkeypatch.delenv("VKDELEGATE_COMPILER", raising=False)  # slangpy's needs no folder
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(ToolchainError, match="Set TMPDIR"):
         load(exported[0] / "model.pte")
