@@ -39,6 +39,8 @@ _INTEL = GpuFamily(
 GPU_FAMILIES = {
     "unknown": GpuFamily(),
     "software": GpuFamily(registers=1024, work_per_submission=math.inf),
+    # Its time to compile a large shader runs to minutes.
+    "swiftshader": GpuFamily(registers=64, register_tile_threads=64, work_per_submission=math.inf),
     "nvidia": GpuFamily(
         registers=255, work_per_submission=2e10, rounds_half_to_even=True, delays_loads=True, converts_slowly=True
     ),
@@ -72,8 +74,9 @@ _BY_VENDOR = {
     0x14E4: "videocore",
     0x1010: "powervr",
 }
-_AMD_DRIVERS, _MOLTENVK = (1, 2), 14
+_AMD_DRIVERS, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = (1, 2), 10, 13, 14
 _XE2_SMALLEST_SUBGROUP = 16
+_LAVAPIPE_MATRIX_SIDE = 8
 _MOLTENVK_1_4 = 10400
 
 
@@ -91,7 +94,7 @@ class Identity:
     @property
     def family(self) -> str:
         if self.is_software:
-            return "software"
+            return "swiftshader" if self.driver == _SWIFTSHADER else "software"
         if self.driver == _MOLTENVK:  # whoever made the GPU
             return "metal"
         family = _BY_VENDOR.get(self.vendor, "unknown")
@@ -102,6 +105,9 @@ class Identity:
         """Features that the driver offers and does not have."""
         # AMD's own driver offers matrices on every GPU. The hardware came with RDNA3, as did mixed dot products.
         if self.driver in _AMD_DRIVERS and not self.has_fast_mixed_dot:
+            return ("cooperative_matrix",)
+        # With subgroups wider than its matrices, it crashes when it compiles one (seen in 26.1 and 26.2).
+        if self.driver == _LAVAPIPE and self.smallest_subgroup > _LAVAPIPE_MATRIX_SIDE:
             return ("cooperative_matrix",)
         # It turned Metal's fast math on for every shader.
         if self.driver == _MOLTENVK and self.driver_version < _MOLTENVK_1_4:

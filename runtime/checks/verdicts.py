@@ -2,8 +2,7 @@
 
 import logging
 import struct
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from importlib import resources
 
 import numpy as np
@@ -61,8 +60,7 @@ def describe_faults(adapter: Adapter) -> str:
 
 def _ask(device: Device) -> list[str]:
     names = [name for name in QUESTIONS if name == CONTROL or name in device.adapter.target.features]
-    with ThreadPoolExecutor() as pool:
-        wrong = [name for name, is_right in zip(names, pool.map(partial(_is_right, device), names)) if not is_right]
+    wrong = [name for name in names if not _is_right(device, name)]
     if CONTROL in wrong:  # which says nothing about any one feature
         _log.warning(
             "%s fails the simplest check, so its results cannot be trusted. Update its driver", device.adapter.name

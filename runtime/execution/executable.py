@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class _Sizing:
     symbols: Array
     inputs: list[Array]
     outputs: list[Array]
+    is_staged: bool  # whether any output is large enough at this size to be copied from the device
     recordings: "_Recordings"
 
 
@@ -76,10 +78,8 @@ class Executable:
         self._host = dict(self._regions)
         self._staged = {n: port.buffer for n, port in enumerate(plan.outputs) if _is_staged(self._host[port.buffer])}
         self._place(Placement.DEVICE, Role.OUTPUT, list(self._staged.values()))
-        memory: dict[int, Region | Image] = {**self._regions, **self._create_images()}
-        self._bound = BoundDispatches(
-            self.scope, plan.dispatches, self._pipelines, memory, plan.pushed, self._max_groups
-        )
+        self._images = self._create_images()
+        self._bound = self._bind(self._regions)
         self._lender = self._workspace.lender({n: plan.buffers[buffer].size for n, buffer in self._staged.items()})
 
         # A recording depends on the sizes that shape a grid or an output, and not on a mere position.
@@ -95,7 +95,8 @@ class Executable:
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """The outputs may be the device's own memory, which lasts only until the next run. `claim` keeps one."""
-        sizing, landing = self._write_inputs(given), self._lender.free_landing()
+        sizing = self._write_inputs(given)
+        landing = self._lender.free_landing() if sizing.is_staged else None
         recording = sizing.recordings.by_landing.get(landing) or self._record_run(sizing, landing)
         self._state.version += self.plan.changes_state
         self._submit(recording, self.plan.dispatches, self._timeout)
@@ -109,6 +110,15 @@ class Executable:
         """Readies the device for a run on `given`. The result adds all of its dispatches to a recording, or some."""
         sizes = self._write_inputs(given).sizes
         return lambda recording, numbers: self._bound.record(recording, sizes, numbers)
+
+    def _bind(self, regions: Mapping[int, Region]) -> BoundDispatches:
+        plan, memory = self.plan, {**regions, **self._images}
+        return BoundDispatches(self.scope, plan.dispatches, self._pipelines, memory, plan.pushed, self._max_groups)
+
+    @cached_property
+    def _bound_to_host(self) -> BoundDispatches:
+        """For sizes at which every output is small."""
+        return self._bind(self._host)
 
     def _submit(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
         self._fault.fill(0)
@@ -189,10 +199,11 @@ class Executable:
 
     def _record_run(self, sizing: _Sizing, landing: Landing | None) -> Recording:
         recording = Recording(sizing.recordings.scope)
-        self._bound.record(recording, sizing.sizes)
-        if self._staged:
+        staged = self._staged if sizing.is_staged else {}
+        (self._bound if staged == self._staged else self._bound_to_host).record(recording, sizing.sizes)
+        if staged:
             recording.transfer_barrier()
-        for number, buffer in self._staged.items():
+        for number, buffer in staged.items():
             if size := sizing.outputs[number].nbytes:
                 destination = landing.regions[number] if landing else self._host[buffer]
                 recording.copy(self._regions[buffer].part(0, size), destination)
@@ -230,7 +241,8 @@ class Executable:
             self._recordings[shaping] = _Recordings(Scope(self.scope.device), {})
         symbols = np.array([sizes.get(symbol, 0) for symbol in self.plan.symbols], np.int32).view(np.uint8)
         inputs, outputs = list(map(view, self.plan.inputs)), list(map(view, self.plan.outputs))
-        self._sizings[key] = _Sizing(sizes, symbols, inputs, outputs, self._recordings[shaping])
+        is_staged = any(outputs[number].nbytes > _LARGEST_DIRECT_OUTPUT for number in self._staged)
+        self._sizings[key] = _Sizing(sizes, symbols, inputs, outputs, is_staged, self._recordings[shaping])
         return self._sizings[key]
 
     def _forget_recordings(self) -> None:

@@ -209,7 +209,6 @@ class Adapter:
             and item.CType == item.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
             and item.scope == vk.VK_SCOPE_SUBGROUP_KHR
             and {item.MSize, item.NSize, item.KSize} <= {8, 16}
-            and item.MSize <= self._subgroup_size()  # lavapipe offers larger ones too, and crashes on them
         ]
 
     def _compute_units(self) -> int:

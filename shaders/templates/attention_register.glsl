@@ -41,7 +41,9 @@ void multiply(int batch, int head, int query, int key, int end, out vec4 product
 
   vec4 outputs[4], largest = vec4(-INFINITY), sum = vec4(0.0);
   EACH_QUERY outputs[r] = vec4(0.0);
-  for (int first_key = start_of_keys(first_query) + key_split * COLUMNS; first_key < end; first_key += KEY_SPLITS * COLUMNS) {
+  // A split that sees no key still takes one step, with all hidden. Lavapipe 26.1 crashes if it takes none.
+  const int begin = start_of_keys(first_query) + key_split * COLUMNS;
+  for (int first_key = begin; first_key < max(end, begin + 1); first_key += KEY_SPLITS * COLUMNS) {
     vec4 s[OWN_KEYS], new_largest[1] = vec4[](largest), shift;
     multiply(batch, head, query, first_key + lane, end, s);
     EACH_KEY {
@@ -51,7 +53,8 @@ void multiply(int batch, int head, int query, int key, int end, out vec4 product
 {% if has_bias %}
         load_bias(batch, head, min(query + r, QUERIES - 1), min(key, KEYS - 1), bias);
 {% endif %}
-        s[j][r] = key < end_of_keys(query + r) && key >= start_of_keys(query + r) ? score(s[j][r]) + bias[0] : -INFINITY;
+        const bool is_visible = all(bvec2(key >= start_of_keys(query + r), key < end_of_keys(query + r)));
+        s[j][r] = mix(-INFINITY, score(s[j][r]) + bias[0], is_visible);
       }
       new_largest[0] = max(new_largest[0], s[j]);
     }

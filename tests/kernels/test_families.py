@@ -35,7 +35,12 @@ KINDS = {
 
 
 def as_profile(name):
-    return device_target().restricted_to(PROFILES[name])
+    """SwiftShader stays with small kernels, since it takes minutes to compile one with many branches."""
+    device, profile = device_target(), PROFILES[name]
+    if device.family == "swiftshader" and not profile.traits.is_lean:
+        return device
+    threads = profile.register_tile_threads or device.register_tile_threads
+    return replace(device.restricted_to(profile), register_tile_threads=threads)
 
 
 @pytest.mark.parametrize(("profile", "kind"), [(profile, kind) for profile in KINDS for kind in KINDS[profile]])

@@ -104,6 +104,15 @@ def test_dropped_outputs_are_used_again(discrete_memory, twice_and_same):
     assert len(addresses) == 2
 
 
+def test_a_dynamic_output_is_copied_from_the_device_only_when_it_is_large(discrete_memory, monkeypatch):
+    monkeypatch.setattr(executable, "_LARGEST_DIRECT_OUTPUT", 400)
+    length = ({0: torch.export.Dim("length", max=1000)},)
+    with load(exported_bytes(lambda x: x * 2, torch.ones(9), dynamic=length)) as program:
+        for size in (5, 1000, 100, 101, 5):
+            (result,) = program.run(x := np.random.rand(size).astype(np.float32))
+            assert (result == x * 2).all() and result.flags.owndata == (size <= 100)
+
+
 def test_a_forked_process_keeps_its_outputs(discrete_memory, twice_and_same):
     def check_later():
         go.wait()
