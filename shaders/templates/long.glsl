@@ -70,7 +70,10 @@ uvec2 to_long(int x) { return uvec2(x, x >> 31); }
 float long_to_float(uvec2 a) {
   const int excess = findMSB(a.y) + 1;
   const uvec2 top = long_shift_right(a, excess);
-  return ldexp(float(top.x | uint(long_shift_left(top, excess) != a)), excess);
+  const uint word = top.x | uint(long_shift_left(top, excess) != a);
+  // In exact halves, since SwiftShader rounds twice when it converts a whole word.
+  precise float rounded = float(word >> 16) * 65536.0 + float(word & 0xFFFFu);
+  return ldexp(rounded, excess);
 }
 {% if "float64" in features %}
 double long_to_double(uvec2 a) { return double(a.y) * 4294967296.0lf + double(a.x); }

@@ -1,4 +1,4 @@
-// Products of 8-bit codes, 16 to a vector, are summed as integers, so every device gives the same bits.
+// Products of 8-bit codes, 16 to a vector, are summed as integers, which is exact.
 {% if dot %}
 // {{ "OpSUDot" if target.fast_dot == "mixed" else "OpSDot" }} on packed bytes.
 spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = {{ 4452 if target.fast_dot == "mixed" else 4450 }})

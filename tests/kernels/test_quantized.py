@@ -1,5 +1,7 @@
 """The recipes that users type, against PyTorch's run of the same quantized model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -68,7 +70,9 @@ def test_weights_alone_are_decoded_by_every_template_in_fp16(recipe, needs_matri
 
 @pytest.mark.parametrize("recipe", quick(["8da4w", "8da8w"], "8da4w"))
 def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
-    traced, target = Traced(quantized(nn.Sequential(nn.Linear(320, 40)), recipe), torch.randn(9, 320)), device_target()
+    traced = Traced(quantized(nn.Sequential(nn.Linear(320, 40)), recipe), torch.randn(9, 320))
+    # A tile in registers applies its scales at other steps without the instruction.
+    target = replace(device_target(), family="unknown", register_tile_threads=0)
     with_it, without = (
         traced.run(target=target.without("cooperative_matrix", *lost)) for lost in ([], ["integer_dot"])
     )
@@ -79,7 +83,7 @@ def test_integer_products_give_the_same_bits_without_the_instruction(recipe):
 def test_unsigned_codes_use_a_tiled_kernel_too():
     a, b = torch.randint(256, (19, 70), dtype=torch.uint8), torch.randint(-128, 128, (70, 9), dtype=torch.int8)
     traced = Traced(torch._int_mm, a, b)
-    assert {"matmul_integer", "matmul_cooperative"} & set(traced.kernels())
+    assert {"matmul_integer", "matmul_cooperative", "matmul_register"} & set(traced.kernels())
     assert traced.run()[0][0].tolist() == (a.int() @ b.int()).tolist()
 
 
