@@ -73,7 +73,6 @@ def _check_devices(report: Report, options: Options) -> Target | None:
             for a in adapters()
         ]
         adapter = pick_adapter(options.device)
-        target = options.restrict(trusted_target(open_device(adapters().index(adapter))))
     except DeviceError as error:
         report["problems"].append(str(error))
         return None
@@ -82,8 +81,13 @@ def _check_devices(report: Report, options: Options) -> Target | None:
             "the only device is a software one, which is slow. NVIDIA's GPUs, and Mali with Arm's kernel driver, need "
             f"their maker's Vulkan driver. For others, {how_to_install('driver')}"
         )
-    if faults := known_faults(adapter):
+    try:
+        trusted_target(open_device(adapters().index(adapter)))
+    except DeviceError as error:
+        report["problems"].append(f"the driver's features could not be checked: {error}")
+    if faults := known_faults(adapter) or []:
         report["problems"].append(describe_faults(adapter))
+    target = options.restrict(adapter.target.without(*faults))
     report.update(device=adapter.name, target=target_as_json(target), faulty_features=faults)
     return target
 
