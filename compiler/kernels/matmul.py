@@ -19,6 +19,7 @@ TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_half", "matmul_share
 
 _EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
 _OTHER_REGISTERS = 56  # of a thread, beside its sums and the vectors on their way
+_UNPACKED_BYTES = 32  # registers for a vector of each operand, where there is no dot product
 _NORM_REGISTERS = 56  # that a folded norm adds
 
 
@@ -37,7 +38,7 @@ def registers(job: Job, variant: Variant) -> int:
     if tiles.is_cooperative:  # RDNA3 holds each operand twice
         operands = (columns + tiles.block[0]) * tiles.block[2] / job.target.subgroup_size
     else:
-        operands = 4 * (rows + 4)
+        operands = 4 * (rows + 4) + (_UNPACKED_BYTES if variant.get("dot") is False else 0)
     addresses = 2 * sum(tiles.tile[:2]) * tiles.step_vectors / tiles.threads
     return math.ceil(_held(tiles, variant, upper(matmul.depth)) + float(operands + addresses))
 
