@@ -1,4 +1,4 @@
-"""Prints a digest of the GLSL that each .pte gets under each target, to show that a change leaves it as it was.
+"""Prints a digest of the GLSL that each .pte gets under each profile, to show that a change leaves it as it was.
 
 python scripts/shader_digests.py MODEL.pte... > before.txt
 """
@@ -12,10 +12,9 @@ from vkdelegate.runtime.session import graph_sources
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.profiles import PROFILES
 from vkdelegate.serialization.pte import ProgramFile
-from vkdelegate.serialization.target import FEATURES, Target
+from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.toolchain import Progress, Toolchain
 
-DISCRETE = Target(tuple(FEATURES), 1024, 48 << 10, (1 << 31) - 1, 24, 65535, 2048, 32, (16, 16, 16), True, 132)
 EMPTY_SPIRV = bytes.fromhex("03022307").ljust(20, b"\0")
 
 
@@ -34,5 +33,5 @@ def shader_digest(graph, target: Target) -> str:
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:]):
         sources = [source for method in ProgramFile(path).methods.values() for source in graph_sources(method)]
-        for name, target in {"discrete": DISCRETE, **PROFILES}.items():
+        for name, target in PROFILES.items():
             print(path.name, name, *(shader_digest(source.graph(), target) for source in sources))

@@ -40,12 +40,12 @@ class Target:
     subgroup_size: int = 1
     matrix_shape: tuple[int, ...] = ()  # M, N and K of one cooperative multiplication
     rounds_half_to_even: bool = False  # Vulkan lets a driver truncate when it converts to half
-    max_allocation: int = 1 << 30  # bytes
     # These only shape and rank kernels.
-    family: str = "unknown"
-    fast_dot: str = "signed"  # the products of bytes that have an instruction: one of FAST_DOTS
     compute_units: int = 4  # workgroups that run side by side
     register_tile_threads: int = 0  # where shared memory is slow: the workgroup size for kernels that use none
+    family: str = "unknown"
+    fast_dot: str = "signed"  # the products of bytes that have an instruction: one of FAST_DOTS
+    max_allocation: int = 1 << 30  # bytes; activations beyond it take several arenas
 
     @property
     def traits(self) -> GpuFamily:

@@ -112,7 +112,8 @@ class Executable:
         return lambda recording, numbers: self._bound.record(recording, sizes, numbers)
 
     def _bind(self, regions: Mapping[int, Region]) -> BoundDispatches:
-        plan, memory = self.plan, {**regions, **self._images}
+        plan = self.plan
+        memory: dict[int, Region | Image] = {**regions, **self._images}
         return BoundDispatches(self.scope, plan.dispatches, self._pipelines, memory, plan.pushed, self._max_groups)
 
     @cached_property
