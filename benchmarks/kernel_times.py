@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+from measuring import SPAWN
 
 from vkdelegate.compiler.cases import SizeCase, cases_of
 from vkdelegate.compiler.ir.primitives import Attention, Matmul
@@ -243,7 +243,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=DATA, help="the folder for the tables")
     options, target = parser.parse_args(), open_device().adapter.target
     options.output.mkdir(exist_ok=True)
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+    with ProcessPoolExecutor(mp_context=SPAWN) as pool:
         names = {pool.submit(contests, WORKLOADS[name], target): name for name in options.workloads}
         for done in as_completed(names):
             write(names[done], list(timings_of(done.result())), options.output)

@@ -8,6 +8,7 @@ from typing import Any
 
 from vkdelegate.serialization.errors import FormatError, InputError
 from vkdelegate.serialization.gpu_families import DISCRETE_COMPUTE_UNITS, GPU_FAMILIES
+from vkdelegate.serialization.graph import MAX_ELEMENTS
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT
 from vkdelegate.serialization.target import FAST_DOTS, FEATURES, LIMITS, Target
 
@@ -15,7 +16,6 @@ TARGET_VERSION = 2
 _MAX_FILE_BYTES = 1 << 20
 _NARROW_STORAGE = ("storage8", "storage16")
 _DESKTOP_FEATURES = (*_NARROW_STORAGE, "float16", "special_floats", "subgroups", "integer_dot")
-_LARGEST_RANGE = (1 << 31) - 1  # shaders address elements with 32-bit signed integers
 
 
 def _profile(family: str, **fields: Any) -> Target:
@@ -133,7 +133,7 @@ def target_from_json(report: Any) -> Target:
     has_shape = len(target.matrix_shape) == 3 and all(size in (8, 16) for size in target.matrix_shape)
     if "cooperative_matrix" in target.features and not has_shape:
         raise ValueError("'matrix_shape' must be three sizes, each 8 or 16")
-    return replace(target.without(), max_buffer_range=min(target.max_buffer_range, _LARGEST_RANGE))
+    return replace(target.without(), max_buffer_range=min(target.max_buffer_range, MAX_ELEMENTS))
 
 
 def _family_in_version_1(target: Target) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.gpu_families import GPU_FAMILIES, GpuFamily
 
 FEATURES = {
@@ -96,3 +97,8 @@ class Target:
         if needs.rounds_half_to_even and not self.rounds_half_to_even:
             missing.append("conversions to half that round to even")
         return missing
+
+    def require(self, needs: "Target") -> None:
+        """Call it before building pipelines: one beyond a limit can break every later one."""
+        if missing := self.lacks(needs):
+            raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")

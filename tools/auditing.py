@@ -10,7 +10,6 @@ from vkdelegate.runtime.session import graph_sources
 from vkdelegate.runtime.vulkan.device import Device, Scope
 from vkdelegate.runtime.vulkan.pipelines import create_layout, create_pipeline, push_bytes
 from vkdelegate.runtime.vulkan.statistics import capture_flags, listing_of, statistics_of
-from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.plan import Plan, Shader
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.target import Target
@@ -52,8 +51,7 @@ def plans_of(file: ProgramFile, device: str, target: Target, options: Options) -
 def shaders_of(plans: Sequence[Plan], target: Target) -> dict[Shader, Use]:
     uses: dict[Shader, Use] = {}
     for plan in plans:
-        if missing := target.lacks(plan.needs):
-            raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")
+        target.require(plan.needs)
         for dispatch in (*plan.setup, *plan.dispatches):
             for choice in dispatch.choices:
                 uses.setdefault(plan.shaders[choice.shader], Use(dispatch.label, len(plan.pushed)))

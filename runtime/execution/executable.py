@@ -22,7 +22,7 @@ from vkdelegate.runtime.vulkan.images import Image, create_images
 from vkdelegate.runtime.vulkan.memory import Placement, Region
 from vkdelegate.runtime.vulkan.pipelines import building_pipelines
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
-from vkdelegate.serialization.errors import DeviceError, InputError, UnsupportedError
+from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.plan import FAULT_BYTES, Dispatch, Plan, Port, Role
 from vkdelegate.serialization.symbolic import Atom, atoms, evaluate
 from vkdelegate.serialization.target import Target
@@ -61,9 +61,7 @@ class Executable:
     ) -> None:
         self.plan, self.scope = plan, weights.scope
         self._timeout, self._max_groups = options.timeout, target.max_groups
-        # One pipeline beyond a limit can break every later one.
-        if missing := target.lacks(plan.needs):
-            raise UnsupportedError(f"the model needs {' and '.join(missing)}, which this device lacks")
+        target.require(plan.needs)
 
         self._state, self._workspace = weights.state, workspace or Workspace(self.scope)
         self._regions: dict[int, Region] = {}

@@ -92,8 +92,12 @@ class Adapter:
         return f"{api().text(self._driver.driverName)} {api().text(self._driver.driverInfo)}".strip()
 
     @cached_property
+    def _subgroup_sizes(self) -> Any:
+        return self._query("Properties", "SubgroupSizeControlProperties")
+
+    @cached_property
     def _identity(self) -> Identity:
-        sizes = self.can_require_full_subgroups and self._query("Properties", "SubgroupSizeControlProperties")
+        sizes = self.can_require_full_subgroups and self._subgroup_sizes
         return Identity(
             self.properties.vendorID,
             self._driver.driverID,
@@ -149,7 +153,7 @@ class Adapter:
         """Whether there are several sizes, and a pipeline can choose."""
         if not self.can_require_full_subgroups:
             return False
-        sizes = self._query("Properties", "SubgroupSizeControlProperties")
+        sizes = self._subgroup_sizes
         is_in_compute = sizes.requiredSubgroupSizeStages & api().VK_SHADER_STAGE_COMPUTE_BIT
         return bool(is_in_compute and sizes.minSubgroupSize != sizes.maxSubgroupSize)
 
@@ -157,7 +161,7 @@ class Adapter:
         """Whether a workgroup of so many threads can ask for subgroups of this size."""
         if not self.can_require_subgroup_size or size.bit_count() != 1:
             return False
-        sizes = self._query("Properties", "SubgroupSizeControlProperties")
+        sizes = self._subgroup_sizes
         return bool(
             sizes.minSubgroupSize <= size <= sizes.maxSubgroupSize
             and threads <= size * sizes.maxComputeWorkgroupSubgroups
@@ -169,7 +173,7 @@ class Adapter:
             self.properties.limits.maxComputeWorkGroupSize[0],
         ]
         if subgroup_size and self.can_require_subgroup_size:
-            sizes = self._query("Properties", "SubgroupSizeControlProperties")
+            sizes = self._subgroup_sizes
             limits.append(max(subgroup_size * sizes.maxComputeWorkgroupSubgroups, Target.max_invocations))
         return int(min(limits))
 
@@ -182,7 +186,7 @@ class Adapter:
             return 0
         if not self.can_require_full_subgroups:
             return 0
-        sizes = self._query("Properties", "SubgroupSizeControlProperties")
+        sizes = self._subgroup_sizes
         if sizes.minSubgroupSize == sizes.maxSubgroupSize or self.can_require_subgroup_size:
             preferred = GPU_FAMILIES[self._identity.family].subgroup_size
             return int(max(sizes.minSubgroupSize, min(sizes.maxSubgroupSize, preferred)))
