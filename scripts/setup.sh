@@ -33,3 +33,15 @@ if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
   echo "$wanted" >.venv/installed
 fi
 export PATH=$PWD/.venv/bin:$PATH
+
+# PyPI's torchvision needs CUDA's libraries, which a CPU build of torch lacks. conda-forge's needs only a newer libstdc++.
+if command -v micromamba >/dev/null; then
+  if [ ! -d .torchvision ]; then
+    echo "Installing conda-forge's torchvision into .torchvision"
+    python_tag=$(python -c 'import sys; print("py%d%d" % sys.version_info[:2])')
+    micromamba create -q -y -p "$PWD/.torchvision" -c conda-forge --no-deps "torchvision=0.28.0=cpu_$python_tag*" libstdcxx
+  fi
+  export PYTHONPATH=$(echo "$PWD"/.torchvision/lib/python3.*/site-packages) LD_LIBRARY_PATH=$PWD/.torchvision/lib
+elif ! pip show -q torchvision 2>/dev/null; then
+  pip install -q --no-compile -c constraints.txt torchvision
+fi
