@@ -3,9 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from executorch.exir import (
@@ -24,26 +24,33 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.anchor import ANCHOR
 from vkdelegate.backend.edge_sizes import try_edge_sizes
 from vkdelegate.backend.examples import separate_examples, user_placeholders
+from vkdelegate.backend.interface import interface_of, note_parameters
+from vkdelegate.backend.methods import editable_copy, name_shared_buffers_alike
 from vkdelegate.backend.partitioning import BasePartitioner
+from vkdelegate.backend.progress import SlowExportPrinter, counted, report, reporting_to
 from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
 from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.backend.typical_shapes import TypicalShapes
-from vkdelegate.serialization.errors import ExportError, UnsupportedError, VkDelegateError
+from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write, destination_problem
 from vkdelegate.serialization.graph import Precision, StorageKind
+from vkdelegate.serialization.interface import interface_appendix
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.discovery import Compiler
+from vkdelegate.shaders.toolchain import Progress
 
 _log = logging.getLogger("vkdelegate")
+Programs: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
 
 
 def export(
-    model: torch.nn.Module,
-    example_args: tuple[Any, ...],
-    path: str | os.PathLike[str],
+    model: torch.nn.Module | Programs,
+    example_args: tuple[Any, ...] | str | os.PathLike[str] | None = None,
+    path: str | os.PathLike[str] | None = None,
     *,
+    kwargs: Mapping[str, Any] | None = None,
     precision: Precision = "fp32",
     dynamic_shapes: Any = None,
     quantize: Recipe | None = None,
@@ -52,20 +59,28 @@ def export(
     storage: StorageKind = "buffer",
     compiler: Compiler = None,
     typical_shapes: TypicalShapes = (),
+    progress: Progress | None = None,
 ) -> None:
-    """Trace `model` on `example_args`, and write it to `path`.
+    """Trace `model` on `example_args` and `kwargs`, and write it to `path`. `model` itself is not changed.
 
+    It may also be an ExportedProgram, or a dict of them by method name. Those need no examples: `export(model, path)`.
     `dynamic_shapes` is that of `torch.export.export`; each dynamic dimension needs an upper bound.
-    `quantize` is "int8", "int4" or "8da4w", for the linear and embedding layers. `model` itself is not changed.
+    `quantize` is "int8", "int4" or "8da4w", for the linear and embedding layers.
+    `progress` is called with a stage, and how much of it is done out of how much. By default a long export prints them.
     The other arguments are those of `VulkanPartitioner`.
     """
+    if path is None and isinstance(example_args, str | os.PathLike):
+        example_args, path = None, example_args
+    if path is None:
+        raise InputError("export needs the path of the file to write")
     partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler, fp32_modules, typical_shapes))
     check_destination(Path(path))
     check_recipe(quantize)
-    exported = capture(model, example_args, None, dynamic_shapes)
-    if quantize:
-        quantize_program(exported, quantize)
-    write_program(exported, Path(path), partitioner)
+    with reporting_to(progress or SlowExportPrinter()):
+        programs = _traced_methods(model, example_args, kwargs, dynamic_shapes)
+        if quantize:
+            _quantize(list(programs.values()), quantize)
+        write_program(programs, Path(path), partitioner)
 
 
 def check_destination(path: Path, *sources: str) -> None:
@@ -73,16 +88,45 @@ def check_destination(path: Path, *sources: str) -> None:
         raise ExportError(problem)
 
 
-def capture(model: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any) -> ExportedProgram:
+def capture(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    report("Tracing the model")
     try:
         with torch.no_grad():
             arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-            arguments, kwargs, dynamic_shapes = separate_examples(model, arguments, kwargs, dynamic_shapes)
+            arguments, kwargs, dynamic_shapes = separate_examples(model, arguments, dict(kwargs or {}), dynamic_shapes)
             exported = torch.export.export(model, arguments, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise ExportError(f"torch.export could not trace the model: {error}") from error
+    note_parameters(exported, model.forward)
     try_edge_sizes(exported, model)
     return exported
+
+
+def _traced_methods(
+    model: torch.nn.Module | Programs, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> dict[str, ExportedProgram]:
+    if not isinstance(model, ExportedProgram | Mapping):
+        if isinstance(args, Mapping):
+            raise InputError("example_args must be a tuple. Give inputs by name as `kwargs=`")
+        return {"forward": capture(model, () if args is None else args, kwargs, dynamic_shapes)}
+    programs = _by_method(model)
+    if not programs or not all(isinstance(x, ExportedProgram) and isinstance(n, str) for n, x in programs.items()):
+        raise InputError("several methods must be a dict from each name to a result of `torch.export.export`")
+    if dynamic_shapes is not None:
+        raise InputError("an ExportedProgram has its shapes already. Give dynamic_shapes to `torch.export.export`")
+    return {name: editable_copy(program) for name, program in programs.items()}
+
+
+def _quantize(programs: Sequence[ExportedProgram], recipe: Recipe) -> None:
+    """A method without layers, such as one that clears a cache, is no mistake if another has some."""
+    refusals = []
+    for program in counted("Quantizing", programs):
+        try:
+            quantize_program(program, recipe)
+        except ExportError as error:
+            refusals.append(error)
+    if len(refusals) == len(programs):
+        raise refusals[0]
 
 
 def _refuse_unbounded_inputs(exported: ExportedProgram) -> None:
@@ -105,17 +149,24 @@ class _MemoryPlanning(MemoryPlanningPass):
         return super().run(graph_module, graph_signature)
 
 
+def _by_method(exported: Programs) -> dict[str, ExportedProgram]:
+    return dict(exported) if isinstance(exported, Mapping) else {"forward": exported}
+
+
 @without_cpu_libraries()
-def lower_program(exported: ExportedProgram, partitioner: BasePartitioner) -> ExecutorchProgramManager:
+def lower_program(exported: Programs, partitioner: BasePartitioner) -> ExecutorchProgramManager:
+    programs = _by_method(exported)
     try:
         # The edge dialect's checks refuse dtypes and operators that the CPU kernels lack but the GPU has.
         # Its dim orders fail on some permuted intermediates, and only matter for inputs that are not contiguous.
-        inputs = [node.meta.get("val") for node in exported.graph.nodes if node.op == "placeholder"]
+        inputs = [x.meta.get("val") for each in programs.values() for x in each.graph.find_nodes(op="placeholder")]
         is_contiguous = all(x.is_contiguous() for x in inputs if isinstance(x, torch.Tensor))
         config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=is_contiguous)
-        edge = to_edge_transform_and_lower(exported, partitioner=[partitioner], compile_config=config)
+        report("Decomposing operators")
+        edge = to_edge_transform_and_lower(programs, partitioner=[partitioner], compile_config=config)
+        report("Writing the file")
         # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
-        buffers = edge.exported_program().graph_signature.inputs_to_buffers
+        buffers = [x for name in programs for x in edge.exported_program(name).graph_signature.inputs_to_buffers]
         passes = [InitializedMutableBufferPass([name for name in buffers if ANCHOR not in name])]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer")
@@ -154,15 +205,20 @@ def _read_back(path: str, appendix: Mapping[str, bytes]) -> tuple[list[str], byt
 
 
 def write_program(
-    exported: ExportedProgram, path: Path, partitioner: BasePartitioner, appendix: Mapping[str, bytes] | None = None
+    exported: Programs, path: Path, partitioner: BasePartitioner, appendix: Mapping[str, bytes] | None = None
 ) -> None:
-    _refuse_unbounded_inputs(exported)
-    program = lower_program(exported, partitioner)
+    """It may change the programs."""
+    programs = _by_method(exported)
+    for traced in programs.values():
+        _refuse_unbounded_inputs(traced)
+    name_shared_buffers_alike(programs)
+    interfaces = interface_appendix({name: interface_of(traced) for name, traced in programs.items()})
+    program = lower_program(programs, partitioner)
     try:
         with atomic_write(path) as file:
             program.write_to_file(file)
             file.flush()
-            foreign, ending = _read_back(file.name, appendix or {})
+            foreign, ending = _read_back(file.name, {**interfaces, **(appendix or {})})
             _check_cpu_kernels(foreign, partitioner)
             if foreign:
                 _log.warning("The file will need ExecuTorch and a C++ compiler to run, for %s", ", ".join(foreign))
