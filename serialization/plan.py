@@ -17,6 +17,7 @@ from vkdelegate.serialization.target import Target
 PLAN_VERSION = 2
 BINDING_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 FAULT_BYTES = 8
+REPORT_BYTES = 4
 MOST_PUSHED = 31  # with the first group's number, the 128 bytes that every device has
 INDEX_FAULT = (
     "an index is out of range for an embedding, gather or scatter in the model. "
@@ -34,6 +35,7 @@ class Role(str, Enum):
     IMAGE = "image"  # activations in a 3-D image
     SIZES = "sizes"  # one int32 for each symbol, for those that are not pushed
     FAULT = "fault"  # says which check failed; see Fault in plan.fbs
+    REPORT = "report"  # one int32 that a shader leaves for the host
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,18 @@ class Dispatch:
         return next(item for item in self.choices if all(size_of(margin) >= 0 for margin in item.guard))
 
 
+class Loop(NamedTuple):
+    first: int
+    end: int
+    steps: Dim
+    flag: int | None = None
+
+
+class Measure(NamedTuple):
+    symbol: Symbol
+    buffer: int
+
+
 @dataclass(frozen=True)
 class Case:
     """Which runs a plan is for. It is known before the plan is made."""
@@ -129,6 +143,13 @@ class Plan:
     guard: Shape
     is_named: bool
     pushed: tuple[Symbol, ...]
+    loops: tuple[Loop, ...] = ()
+    measures: tuple[Measure, ...] = ()
+
+    @property
+    def loop_depth(self) -> int:
+        """The most loops that any dispatch is in."""
+        return max((sum(x.first <= loop.first < x.end for x in self.loops) for loop in self.loops), default=0)
 
     @property
     def case(self) -> Case:
@@ -150,6 +171,9 @@ def _plan_record(plan: Plan) -> Record:
         ]
         return {**vars(item), "bindings": words, "groups": sizes(item.groups), "alternatives": alternatives}
 
+    def loop(item: Loop) -> Record:
+        return {**item._asdict(), "steps": sizes(item.steps), "flag": [] if item.flag is None else [item.flag]}
+
     return {
         "needs": {**vars(plan.needs), "features": " ".join(plan.needs.features)},
         "symbols": postfix.encode_symbols(plan.symbols),
@@ -165,6 +189,8 @@ def _plan_record(plan: Plan) -> Record:
         "guard": sizes(*plan.guard),
         "is_named": plan.is_named,
         "pushed": list(map(plan.symbols.index, plan.pushed)),
+        "loops": list(map(loop, plan.loops)),
+        "measures": [{"symbol": plan.symbols.index(symbol), "buffer": buffer} for symbol, buffer in plan.measures],
     }
 
 
@@ -190,6 +216,10 @@ def _plan(root: Record) -> Plan:
         record["alternatives"] = tuple(map(alternative, record["alternatives"]))
         return Dispatch(**record)
 
+    def loop(record: Record) -> Loop:
+        (steps,) = sizes(record["steps"])
+        return Loop(record["first"], record["end"], steps, next(iter(record["flag"]), None))
+
     return Plan(
         Target(**{**root["needs"], "features": tuple(root["needs"]["features"].split())}),
         symbols,
@@ -205,6 +235,8 @@ def _plan(root: Record) -> Plan:
         sizes(root["guard"]),
         root["is_named"],
         tuple(symbols[index] for index in root["pushed"]),
+        tuple(map(loop, root["loops"])),
+        tuple(Measure(symbols[record["symbol"]], record["buffer"]) for record in root["measures"]),
     )
 
 
@@ -212,12 +244,27 @@ def _from_version_1(plan: Plan) -> Plan:
     return replace(plan, faults=(INDEX_FAULT,), changes_state=any(item.role == Role.STATE for item in plan.buffers))
 
 
+def _are_nested(loops: Sequence[Loop], dispatch_count: int) -> bool:
+    position, ends = 0, [dispatch_count]
+    for loop in loops:
+        while len(ends) > 1 and ends[-1] <= loop.first:
+            ends.pop()
+        if not position <= loop.first < loop.end <= ends[-1]:
+            return False
+        position = loop.first
+        ends.append(loop.end)
+    return True
+
+
 def _is_consistent(plan: Plan) -> bool:
     dispatches = (*plan.setup, *plan.dispatches)
     ranges = (item for dispatch in dispatches for item in dispatch.bindings)
     ports = (*plan.inputs, *plan.outputs)
+    reports = {loop.flag for loop in plan.loops if loop.flag is not None} | {item.buffer for item in plan.measures}
     return (
-        len(plan.pushed) <= MOST_PUSHED
+        _are_nested(plan.loops, len(plan.dispatches))
+        and len(plan.pushed) + plan.loop_depth <= MOST_PUSHED
+        and all(plan.buffers[n].role == Role.REPORT and plan.buffers[n].size >= REPORT_BYTES for n in reports)
         and all(len(d.bindings) == len(plan.shaders[d.shader].bindings) for d in dispatches)
         and all(
             plan.shaders[x.shader].bindings == plan.shaders[d.shader].bindings for d in dispatches for x in d.choices

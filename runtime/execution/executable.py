@@ -3,15 +3,16 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_array, check_conditions, shape_key, solve_sizes
-from vkdelegate.runtime.execution.launches import BoundDispatches
+from vkdelegate.runtime.execution.launches import BoundDispatches, Repetition, Turn, once, unrolled
 from vkdelegate.runtime.execution.loans import Landing
+from vkdelegate.runtime.execution.script import Script
 from vkdelegate.runtime.execution.transfers import copy_on_host
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
@@ -24,7 +25,7 @@ from vkdelegate.runtime.vulkan.pipelines import building_pipelines
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.plan import FAULT_BYTES, Dispatch, Plan, Port, Role
-from vkdelegate.serialization.symbolic import Atom, atoms, evaluate
+from vkdelegate.serialization.symbolic import Atom, atoms, evaluate, product, replace, upper
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.toolchain import Progress
 
@@ -42,7 +43,7 @@ class _Sizing:
     sizes: Mapping[Atom, int]
     symbols: Array
     inputs: list[Array]
-    outputs: list[Array]
+    outputs: list[Array]  # with room for the most that a size from data allows
     is_staged: bool  # whether any output is large enough at this size to be copied from the device
     recordings: "_Recordings"
 
@@ -52,7 +53,7 @@ class _Recordings:
     """Those for one value of each pushed symbol, by where their large outputs go."""
 
     scope: Scope
-    by_landing: dict[Landing | None, Recording]
+    by_landing: dict[Landing | None, Script]
 
 
 class Executable:
@@ -68,13 +69,15 @@ class Executable:
         # Whatever writes state reads the fault first, so then it has to be near the device.
         faults = self._place(Placement.HOST_WRITES if plan.changes_state else Placement.HOST, Role.FAULT)
         self._fault = (faults[0].host if faults else np.zeros(FAULT_BYTES, np.uint8)).view(np.uint32)
+        reports = (region.host.view(np.int32) for region in self._place(Placement.HOST, Role.REPORT))
+        self._reports = dict(zip(self._numbers(Role.REPORT), reports))
         self._load(weights, options.progress)
         self._place(Placement.DEVICE, Role.ARENA)
         self._sizes = self._place(Placement.HOST_WRITES, Role.SIZES)
         self._place(Placement.HOST_WRITES, Role.INPUT, [port.buffer for port in plan.inputs])
         self._place(Placement.HOST, Role.OUTPUT, [port.buffer for port in plan.outputs])
         self._host = dict(self._regions)
-        self._staged = {n: port.buffer for n, port in enumerate(plan.outputs) if _is_staged(self._host[port.buffer])}
+        self._staged = {n: port.buffer for n, port in enumerate(plan.outputs) if self._is_staged(port)}
         self._place(Placement.DEVICE, Role.OUTPUT, list(self._staged.values()))
         self._images = self._create_images()
         self._bound = self._bind(self._regions)
@@ -84,6 +87,7 @@ class Executable:
         shapes = (
             *(choice.groups for d in plan.dispatches for choice in d.choices),
             *(s for p in plan.outputs for s in p.shape),
+            *(loop.steps for loop in plan.loops),
         )
         shaping = {*plan.pushed, *(atom for size in shapes for atom in atoms(size))}
         self._shaping = [symbol for symbol in plan.symbols if symbol in shaping]
@@ -95,19 +99,47 @@ class Executable:
         """The outputs may be the device's own memory, which lasts only until the next run. `claim` keeps one."""
         sizing = self._write_inputs(given)
         landing = self._lender.free_landing() if sizing.is_staged else None
-        recording = sizing.recordings.by_landing.get(landing) or self._record_run(sizing, landing)
+        script = sizing.recordings.by_landing.get(landing) or self._record_run(sizing, landing)
         self._state.version += self.plan.changes_state
-        self._submit(recording, self.plan.dispatches, self._timeout)
+        self._submit(script, self.plan.dispatches, self._timeout)
         if fault := self._fault_message():
             if self._has_spared_state():
                 self._state.version -= self.plan.changes_state
             raise InputError(fault)
-        return landing.lend(sizing.outputs) if landing else sizing.outputs
+        outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
+        return landing.lend(outputs) if landing else outputs
+
+    def _measured_outputs(self, sizing: _Sizing) -> list[Array]:
+        sizes = dict(sizing.sizes)
+        sizes.update((symbol, int(self._reports[buffer][0])) for symbol, buffer in self.plan.measures)
+        return [self._view(port, sizes) for port in self.plan.outputs]
+
+    def _view(self, port: Port, sizes: Mapping[Atom, int]) -> Array:
+        """A size that depends on what `sizes` lacks is at its upper bound."""
+        shape = [upper(replace(size, sizes.get)) for size in port.shape]
+        return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._host[port.buffer].host)
 
     def recorder(self, given: Sequence[Any]) -> Recorder:
-        """Readies the device for a run on `given`. The result adds all of its dispatches to a recording, or some."""
-        sizes = self._write_inputs(given).sizes
-        return lambda recording, numbers: self._bound.record(recording, sizes, numbers)
+        """Readies the device for a run on `given`. The result adds all of its dispatches to a recording, or some.
+
+        A loop that ends by its data takes its steps just once.
+        """
+        sizes, first_steps = self._write_inputs(given).sizes, (0,) * self.plan.loop_depth
+
+        def record(recording: Recording, numbers: range | None) -> None:
+            turns = once(self._turns(sizes)) if numbers is None else (Turn(n, first_steps) for n in numbers)
+            self._bound.record(sizes, recording, list(turns), with_barriers=numbers is None)
+
+        return record
+
+    def _turns(self, sizes: Mapping[Atom, int]) -> Iterator[Turn | Repetition]:
+        return unrolled(range(len(self.plan.dispatches)), self.plan.loops, sizes)
+
+    def _is_staged(self, port: Port) -> bool:
+        """A copy is recorded before a size from data is known, so it would have to move all that the bound allows."""
+        region, symbols = self._host[port.buffer], atoms(product(port.shape))
+        is_measured = any(measure.symbol in symbols for measure in self.plan.measures)
+        return not region.is_on_device and region.size > _LARGEST_DIRECT_OUTPUT and not is_measured
 
     def _bind(self, regions: Mapping[int, Region]) -> BoundDispatches:
         plan = self.plan
@@ -119,10 +151,10 @@ class Executable:
         """For sizes at which every output is small."""
         return self._bind(self._host)
 
-    def _submit(self, recording: Recording, dispatches: Sequence[Dispatch], timeout: float) -> None:
+    def _submit(self, script: Script, dispatches: Sequence[Dispatch], timeout: float) -> None:
         self._fault.fill(0)
         try:
-            recording.run(timeout)
+            script.run(timeout, self._reports, self._fault)
         except DeviceError as error:
             longest = max(dispatches, key=lambda dispatch: dispatch.work, default=None)
             raise DeviceError(f"{error}. The run's longest operator is {longest and longest.label}") from error
@@ -178,28 +210,28 @@ class Executable:
         setup = () if is_packed else plan.setup
         numbers = sorted(lasting) if is_packed else self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
         labels = {choice.shader: item.label for item in (*setup, *plan.dispatches) for choice in item.choices}
+        pushed_count = len(plan.pushed) + plan.loop_depth
         with Scope(self.scope.device) as temporary:
             with (
-                building_pipelines(self.scope, plan.shaders, len(plan.pushed), labels, progress) as self._pipelines,
+                building_pipelines(self.scope, plan.shaders, pushed_count, labels, progress) as self._pipelines,
                 self._blaming(set(numbers)),
             ):
                 buffers = [plan.buffers[number] for number in numbers]
                 placed = weights.place(buffers, {plan.buffers[number] for number in lasting}, temporary)
             self._regions.update({number: placed[plan.buffers[number]] for number in numbers})
-            recording = Recording(temporary)
-            BoundDispatches(temporary, setup, self._pipelines, self._regions, plan.pushed, self._max_groups).record(
-                recording, {}
-            )
-            recording.finish()
-            self._submit(recording, setup or plan.dispatches, DEFAULT_TIMEOUT)
+            bound = BoundDispatches(temporary, setup, self._pipelines, self._regions, plan.pushed, self._max_groups)
+            script = Script(temporary, map(Turn, range(len(setup))), partial(bound.record, {}))
+            script.ending.finish()
+            self._submit(script, setup or plan.dispatches, DEFAULT_TIMEOUT)
         if fault := self._fault_message():
             raise InputError(fault)
         weights.keep({plan.buffers[number]: self._regions[number] for number in lasting})
 
-    def _record_run(self, sizing: _Sizing, landing: Landing | None) -> Recording:
-        recording = Recording(sizing.recordings.scope)
+    def _record_run(self, sizing: _Sizing, landing: Landing | None) -> Script:
         staged = self._staged if sizing.is_staged else {}
-        (self._bound if staged == self._staged else self._bound_to_host).record(recording, sizing.sizes)
+        bound = self._bound_to_host if self._staged and not sizing.is_staged else self._bound
+        script = Script(sizing.recordings.scope, self._turns(sizing.sizes), partial(bound.record, sizing.sizes))
+        recording = script.ending
         if staged:
             recording.transfer_barrier()
         for number, buffer in staged.items():
@@ -207,8 +239,8 @@ class Executable:
                 destination = landing.regions[number] if landing else self._host[buffer]
                 recording.copy(self._regions[buffer].part(0, size), destination)
         recording.finish()
-        sizing.recordings.by_landing[landing] = recording
-        return recording
+        sizing.recordings.by_landing[landing] = script
+        return script
 
     def _write_inputs(self, given: Sequence[Any]) -> _Sizing:
         ports = self.plan.inputs
@@ -226,11 +258,6 @@ class Executable:
         sizes = solve_sizes(self.plan.inputs, arrays)
         assert all(evaluate(margin, sizes) >= 0 for margin in self.plan.guard), "the arena is too small for this run"
         check_conditions(self.plan.conditions, sizes, self.plan.inputs, arrays)
-
-        def view(port: Port) -> Array:
-            shape = [evaluate(size, sizes) for size in port.shape]
-            return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._host[port.buffer].host)
-
         if len(self._sizings) == REMEMBERED_SHAPES:
             self._sizings.clear()
         shaping = tuple(evaluate(symbol.expr, sizes) for symbol in self._shaping)
@@ -239,7 +266,9 @@ class Executable:
                 self._forget_recordings()
             self._recordings[shaping] = _Recordings(Scope(self.scope.device), {})
         symbols = np.array([sizes.get(symbol, 0) for symbol in self.plan.symbols], np.int32).view(np.uint8)
-        inputs, outputs = list(map(view, self.plan.inputs)), list(map(view, self.plan.outputs))
+        inputs, outputs = (
+            [self._view(port, sizes) for port in ports] for ports in (self.plan.inputs, self.plan.outputs)
+        )
         is_staged = any(outputs[number].nbytes > _LARGEST_DIRECT_OUTPUT for number in self._staged)
         self._sizings[key] = _Sizing(sizes, symbols, inputs, outputs, is_staged, self._recordings[shaping])
         return self._sizings[key]
@@ -248,7 +277,3 @@ class Executable:
         self._sizings.clear()
         while self._recordings:
             self._recordings.popitem()[1].scope.close()
-
-
-def _is_staged(output: Region) -> bool:
-    return not output.is_on_device and output.size > _LARGEST_DIRECT_OUTPUT

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image
 from vkdelegate.runtime.vulkan.memory import Region
 from vkdelegate.runtime.vulkan.pipelines import Pipeline
-from vkdelegate.serialization.plan import Dispatch, Range
+from vkdelegate.serialization.plan import Dispatch, Loop, Range
 from vkdelegate.serialization.symbolic import Atom, Dim, Symbol, evaluate, upper
 
 
@@ -33,6 +33,41 @@ def launches_at(dispatches: Iterable[Dispatch], sizes: Mapping[Atom, int]) -> li
         return SizedDispatch(choice.shader, groups, groups / max(upper(choice.groups), 1))
 
     return list(map(launch, dispatches))
+
+
+class Turn(NamedTuple):
+    """A dispatch at one step of each loop that it is in."""
+
+    number: int
+    steps: tuple[int, ...] = ()
+
+
+class Repetition(NamedTuple):
+    """Turns that are taken again while they leave the report buffer `flag` other than 0."""
+
+    flag: int
+    turns: "tuple[Turn | Repetition, ...]"
+
+
+def unrolled(
+    numbers: range, loops: Sequence[Loop], sizes: Mapping[Atom, int], steps: tuple[int, ...] = ()
+) -> Iterator[Turn | Repetition]:
+    """The turns of the dispatches with these `numbers`, among which are the `loops`."""
+    position = numbers.start
+    for place, loop in enumerate(loops):
+        if loop.first >= position:
+            yield from (Turn(number, steps) for number in range(position, loop.first))
+            body, inner = range(loop.first, loop.end), [x for x in loops[place + 1 :] if x.first < loop.end]
+            own_steps = range(evaluate(loop.steps, sizes))
+            turns = (turn for step in own_steps for turn in unrolled(body, inner, sizes, (*steps, step)))
+            yield from turns if loop.flag is None else [Repetition(loop.flag, tuple(turns))]
+            position = loop.end
+    yield from (Turn(number, steps) for number in range(position, numbers.stop))
+
+
+def once(turns: Iterable[Turn | Repetition]) -> Iterator[Turn]:
+    for turn in turns:
+        yield from once(turn.turns) if isinstance(turn, Repetition) else [turn]
 
 
 class BoundDispatches:
@@ -56,19 +91,21 @@ class BoundDispatches:
         self._sets = create_descriptor_sets(scope, [pipelines[dispatch.shader] for dispatch in dispatches], contents)
         self._budget = scope.device.adapter.work_per_submission
 
-    def record(self, recording: Recording, sizes: Mapping[Atom, int], numbers: range | None = None) -> None:
-        """All of them with their barriers, or those with these `numbers` and no barrier."""
+    def record(
+        self, sizes: Mapping[Atom, int], recording: Recording, turns: Sequence[Turn], with_barriers: bool = True
+    ) -> None:
         pushed = [evaluate(symbol.expr, sizes) for symbol in self._pushed]
-        chosen = range(len(self._dispatches)) if numbers is None else numbers
-        for number, launch in zip(chosen, launches_at(map(self._dispatches.__getitem__, chosen), sizes)):
-            dispatch = self._dispatches[number]
-            if dispatch.barrier and numbers is None:
+        numbers = {turn.number for turn in turns}
+        launches = dict(zip(numbers, launches_at(map(self._dispatches.__getitem__, numbers), sizes)))
+        for number, steps in turns:
+            dispatch, launch = self._dispatches[number], launches[number]
+            if dispatch.barrier and with_barriers:
                 recording.barrier()
             work = dispatch.work * launch.share
             slices = max(math.ceil(work / self._budget), math.ceil(launch.groups / self._max_groups), 1)
             step = max(math.ceil(launch.groups / slices), 1)
             for first in range(0, launch.groups, step):
                 recording.make_room(work / slices)
-                constants = struct.pack(f"{1 + len(pushed)}i", first, *pushed)
+                constants = struct.pack(f"{1 + len(pushed) + len(steps)}i", first, *pushed, *steps)
                 recording.bind(self._pipelines[launch.shader], self._sets[number], constants)
                 recording.dispatch((min(step, launch.groups - first), 1, 1))
