@@ -12,6 +12,7 @@ from vkdelegate.backend.partitioning import kept_whole, with_lowerable_operators
 from vkdelegate.backend.preprocess import build_graph
 from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import Settings
+from vkdelegate.backend.weights import stored_bytes
 from vkdelegate.compiler.ops import LOWERINGS
 from vkdelegate.serialization.graph import Graph, decode_graph, encode_graph
 
@@ -43,4 +44,5 @@ def direct_graph(decomposed: ExportedProgram, settings: Settings, elsewhere: Col
     store = NamedDataStore()
     graph = decode_graph(encode_graph(build_graph(decomposed, settings, store, elsewhere=elsewhere)))
     stored = store.get_named_data_store_output()
-    return DirectGraph(graph, {key: memoryview(stored.buffers[at.buffer_index]) for key, at in stored.pte_data.items()})
+    weights = {key: stored_bytes(stored.buffers[at.buffer_index]) for key, at in stored.pte_data.items()}
+    return DirectGraph(graph, weights)

@@ -13,6 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from vkdelegate.backend.compact import is_widened
 from vkdelegate.backend.guards import conditions_of
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import check_sharing
@@ -32,6 +33,11 @@ class VkDelegate(BackendDetails):
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
         return _preprocess(edge_program, compile_specs, ())
+
+    @classmethod
+    def copy_exported_program_for_preprocess(cls, edge_program: ExportedProgram, _: object) -> ExportedProgram:
+        """Preprocessing changes nothing, so the weights need no copy."""
+        return edge_program
 
     @classmethod
     def preprocess_multimethod(
@@ -92,8 +98,10 @@ def build_graph(
                 inputs.append(value)
                 continue
             tensor = cast(torch.Tensor, tensors[str(spec.target)])
+            if is_widened(node):
+                value = replace(value, dtype="float32")
             if spec.target in mutated:
-                state = replace(value, name=str(spec.target), data=store_weight(store, tensor, "fp32"))
+                state = replace(value, name=str(spec.target), data=store_weight(store, tensor, value.dtype, "fp32"))
                 translator.values[node] = states[spec.target] = state
                 weights.append(state)
             elif (number := _sole_number(tensor)) is not None:
@@ -101,8 +109,11 @@ def build_graph(
             else:
                 precision = "fp32" if any(map(settings.keeps_single, node.users)) else settings.precision
                 file = (node.meta.get("custom") or {}).get("delegate_constant_tag")
-                is_open = precision != "fp32" and may_be_halved(tensor)
-                data = WeightData(node.name, value.dtype) if is_open else store_weight(store, tensor, precision, file)
+                is_open = precision != "fp32" and may_be_halved(tensor, value.dtype)
+                if is_open:
+                    data = WeightData(node.name, value.dtype)
+                else:
+                    data = store_weight(store, tensor, value.dtype, precision, file)
                 translator.values[node] = weight = replace(value, data=data)
                 weights.append(weight)
                 if is_open:
@@ -138,7 +149,7 @@ def build_graph(
     )
     halved = layer_weights(graph) if undecided else ()
     stored = {
-        weight: store_weight(store, tensor, "fp16", file, weight in halved)
+        weight: store_weight(store, tensor, weight.dtype, "fp16", file, weight in halved)
         for weight, (tensor, file) in undecided.items()
     }
     return substituted(graph, new_data=lambda value: stored.get(value, value.data))
