@@ -24,7 +24,7 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.anchor import ANCHOR
 from vkdelegate.backend.edge_sizes import try_edge_sizes
 from vkdelegate.backend.examples import separate_examples, user_placeholders
-from vkdelegate.backend.interface import interface_of, note_parameters
+from vkdelegate.backend.interface import flatten_unwritable_structure, interface_of, note_parameters
 from vkdelegate.backend.methods import editable_copy, name_shared_buffers_alike
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.progress import SlowExportPrinter, counted, report, reporting_to
@@ -165,8 +165,11 @@ def lower_program(exported: Programs, partitioner: BasePartitioner) -> Executorc
         report("Decomposing operators")
         edge = to_edge_transform_and_lower(programs, partitioner=[partitioner], compile_config=config)
         report("Writing the file")
+        lowered = [edge.exported_program(name) for name in programs]
+        for each in lowered:
+            flatten_unwritable_structure(each)
         # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
-        buffers = [x for name in programs for x in edge.exported_program(name).graph_signature.inputs_to_buffers]
+        buffers = [name for each in lowered for name in each.graph_signature.inputs_to_buffers]
         passes = [InitializedMutableBufferPass([name for name in buffers if ANCHOR not in name])]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer")

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils._pytree import TreeSpec
+from torch.utils._pytree import TreeSpec, tree_structure, treespec_dumps
 
 from vkdelegate.backend.examples import user_placeholders
 from vkdelegate.serialization.interface import Branch, Constant, Interface, Tree
@@ -48,6 +48,20 @@ def interface_of(program: ExportedProgram) -> Interface:
         {number: item.value for number, item in enumerate(inputs) if isinstance(item, ConstantArgument)},
         {name: value for name, value in defaults.items() if name not in arguments},
     )
+
+
+def flatten_unwritable_structure(program: ExportedProgram) -> None:
+    """ExecuTorch writes its own note of the structure, and fails on a type that is not registered for that."""
+
+    def writable(spec: TreeSpec) -> TreeSpec:
+        try:
+            treespec_dumps(spec)
+        except (NotImplementedError, TypeError):
+            return tree_structure((0,) * spec.num_leaves)
+        return spec
+
+    if call := program.module_call_graph[0].signature:
+        call.in_spec, call.out_spec = writable(call.in_spec), writable(call.out_spec)
 
 
 def _tree(spec: TreeSpec, numbers: Iterator[int | None]) -> Tree:

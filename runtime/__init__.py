@@ -1,5 +1,6 @@
 """Runs exported programs on Vulkan. It needs neither torch nor ExecuTorch."""
 
+from vkdelegate.runtime.execution.device_arrays import DeviceArray
 from vkdelegate.runtime.executorch.bridge import register
 from vkdelegate.runtime.kernel import Kernel, KernelResult
 from vkdelegate.runtime.program import Program, load
@@ -14,6 +15,7 @@ from vkdelegate.serialization.errors import (
 )
 
 __all__ = [
+    "DeviceArray",
     "DeviceError",
     "FormatError",
     "Generation",

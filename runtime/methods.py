@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.runtime.execution.arguments import as_array, solve_sizes
+from vkdelegate.runtime.execution.arguments import as_array, as_input, solve_sizes
+from vkdelegate.runtime.execution.device_arrays import DeviceArray
 from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.host_arrays import host_view
 from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.executorch import bridge
 from vkdelegate.runtime.session import Session, graph_sources
-from vkdelegate.runtime.signature import describe_method, from_slot
+from vkdelegate.runtime.signature import describe_method, parameters_of
 from vkdelegate.runtime.wiring import check_wiring
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError, ToolchainError, UnsupportedError
+from vkdelegate.serialization.interface import Interface
 from vkdelegate.serialization.numbers import NUMBER_OPERATORS
 from vkdelegate.serialization.pte import Method, ProgramFile
 
@@ -22,24 +25,20 @@ from vkdelegate.serialization.pte import Method, ProgramFile
 class DelegatedMethod:
     """A method whose every instruction is a call to this delegate."""
 
-    def __init__(self, method: Method, session: Session) -> None:
+    def __init__(self, method: Method, interface: Interface | None, session: Session) -> None:
         self._method = method
         sources = graph_sources(method)
         self.partitions = list(map(session.partition, sources))
         check_wiring(method, sources, self.partitions)
-        names = {
-            slot: port.name
+        ports = {
+            slot: port
             for call, partition in zip(method.calls, self.partitions)
             if isinstance(partition, Partition)
-            for slot, port in zip(call.arguments, partition.inputs)
+            for slot, port in zip(call.arguments, (*partition.inputs, *partition.outputs))
         }
-        self.input_names = [names.get(slot, f"input_{number}") for number, slot in enumerate(method.inputs)]
+        self.inputs, self.outputs = parameters_of(method, interface, ports)
         # No plan of ours checks these: they are unused, returned as they are, fixed at export, or for an imported call.
-        self._others = {
-            slot: from_slot(method, name, slot)
-            for name, slot in zip(self.input_names, method.inputs)
-            if slot not in names
-        }
+        self._others = {slot: parameter for parameter, slot in zip(self.inputs, method.inputs) if slot not in ports}
         self._read = {slot for call in method.calls for slot in call.arguments}
         self._read.update(slot for number in method.numbers.values() for slot in number.operands)
         self._checked: dict[int, tuple[int, ...]] = {}
@@ -48,14 +47,14 @@ class DelegatedMethod:
         # An imported call has narrowed 64-bit results, which the method gives in their own dtypes.
         self._dtypes = [NUMPY_DTYPES.get(method.slots[slot].dtype or "") for slot in self._results]
 
-    def run(self, given: Sequence[Any]) -> list[Array]:
-        """The mutated inputs, and then the outputs. They last only until the next run."""
+    def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
+        """The mutated inputs, and then the outputs. Those on the host last only until the next run."""
         method = self._method
         values = dict(zip(method.inputs, given))
         for slot, parameter in self._others.items():
             fixed = method.slots[slot].constant
             if method.slots[slot].dtype:
-                values[slot] = as_array(values[slot], parameter)
+                values[slot] = as_input(values[slot], parameter)
                 if self._checked.get(slot) != values[slot].shape:
                     solve_sizes([parameter], [values[slot]])
                     self._checked[slot] = values[slot].shape
@@ -64,11 +63,13 @@ class DelegatedMethod:
 
         for call, partition in zip(method.calls, self.partitions):
             count = partition.input_count
-            results = partition.run([self._value(slot, values) for slot in call.arguments[:count]])
+            inputs = [self._value(slot, values) for slot in call.arguments[:count]]
+            on_device = on_device and isinstance(partition, Partition)
+            results = partition.run(inputs, on_device) if isinstance(partition, Partition) else partition.run(inputs)
             # Equal calls share a partition, whose next run would overwrite these.
-            is_shared = self.partitions.count(partition) > 1
+            is_shared = self.partitions.count(partition) > 1 and not on_device
             values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
-        return [np.asarray(self._value(slot, values), dtype) for slot, dtype in zip(self._results, self._dtypes)]
+        return [_as_result(self._value(slot, values), dtype) for slot, dtype in zip(self._results, self._dtypes)]
 
     def _value(self, slot: int, values: Mapping[int, Any]) -> Any:
         if number := self._method.numbers.get(slot):
@@ -76,10 +77,16 @@ class DelegatedMethod:
         return values[slot] if slot in values else self._method.slots[slot].constant
 
 
+def _as_result(value: Any, dtype: np.dtype[Any] | None) -> Any:
+    is_ready = isinstance(value, DeviceArray) and dtype is not None and value.dtype == dtype
+    return value if is_ready else np.asarray(host_view(value), dtype)
+
+
 def _compute(operator: str, operands: Sequence[Any]) -> Any:
     is_on_tensor = operator.startswith("aten::")
     try:
-        return NUMBER_OPERATORS[operator](*(x if is_on_tensor else np.asarray(x).item() for x in operands))
+        views = map(host_view, operands)
+        return NUMBER_OPERATORS[operator](*(x if is_on_tensor else np.asarray(x).item() for x in views))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"the model cannot compute {operator} for these inputs: {error}") from error
 
@@ -87,10 +94,9 @@ def _compute(operator: str, operands: Sequence[Any]) -> Any:
 class MixedMethod:
     """A method with CPU operators or other delegates, which ExecuTorch's runtime runs around ours."""
 
-    def __init__(self, file: ProgramFile, method: Method, session: Session) -> None:
+    def __init__(self, file: ProgramFile, method: Method, interface: Interface | None, session: Session) -> None:
         self._method, self._session = method, session
-        self._parameters = describe_method(method)[0]
-        self.input_names = [parameter.name for parameter in self._parameters]
+        self.inputs, self.outputs, _ = describe_method(method, interface)
         self._needs = ", ".join(dict.fromkeys(method.foreign))
         try:
             bridge.register()
@@ -125,9 +131,10 @@ class MixedMethod:
         if self._method.keeps_state:
             self._load()
 
-    def run(self, given: Sequence[Any]) -> list[Array]:
+    def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
+        """ExecuTorch's tensors are on the host, whatever `on_device` says."""
         arguments = list(given)
-        for number, (parameter, slot) in enumerate(zip(self._parameters, self._method.inputs)):
+        for number, (parameter, slot) in enumerate(zip(self.inputs, self._method.inputs)):
             if self._method.slots[slot].dtype:
                 array = as_array(given[number], parameter)
                 solve_sizes([parameter], [array])
@@ -137,7 +144,7 @@ class MixedMethod:
         self._session.weights.state.version += self._method.keeps_state
         try:
             with bridge.calling_for(self._session, self._method.name):
-                return [_to_numpy(output) for output in self._loaded.execute(arguments)]
+                return [np.asarray(host_view(output)) for output in self._loaded.execute(arguments)]
         except RuntimeError as error:
             raise InputError(f"ExecuTorch could not run {self._needs} on these inputs: {error}") from error
 
@@ -151,11 +158,3 @@ def _to_torch(array: Array, order: Sequence[int]) -> Any:
     # numpy gives an empty array strides of 0, on which ExecuTorch aborts.
     tensor = tensor if tensor.numel() else tensor.new_empty(tensor.shape)
     return tensor.permute(np.argsort(order).tolist())
-
-
-def _to_numpy(value: Any) -> Array:
-    import torch
-
-    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
-        return np.asarray(value.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
-    return np.asarray(value.numpy() if isinstance(value, torch.Tensor) else value)

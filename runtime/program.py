@@ -6,16 +6,18 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
+from vkdelegate.runtime.calls import Caller
 from vkdelegate.runtime.execution.arguments import check_count
+from vkdelegate.runtime.execution.device_arrays import ArrayPool, DeviceArray
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
-from vkdelegate.runtime.results import check_out, deliver, mutated_inputs
+from vkdelegate.runtime.results import check_out, mutated_inputs, owned_on_device, owned_on_host, write_back
 from vkdelegate.runtime.session import Session
+from vkdelegate.runtime.signature import Signature, signature_of
 from vkdelegate.runtime.vulkan.api import is_forked, refuse_after_fork
 from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.graph import StorageKind
+from vkdelegate.serialization.interface import inferred_interface, read_interface
 from vkdelegate.serialization.pte import DataPaths, Method, ProgramFile, Source
 from vkdelegate.serialization.tuning import APPENDIX_ENTRY, decode_tuning
 from vkdelegate.shaders.discovery import Compiler
@@ -28,10 +30,15 @@ class Program:
         self._file = file
         self._session = Session(file.weight, options, decode_tuning(file.appendix.get(APPENDIX_ENTRY)))
         self._state = self._session.weights.state
+        self._arrays = ArrayPool(self._session.weights.scope)
         self._lock = threading.RLock()
         self._release = weakref.finalize(self, self._session.close)
+        self._methods: dict[str, DelegatedMethod | MixedMethod] = {}
+        self._signatures: dict[str, Signature] = {}
+        self._callers: dict[str, Caller] = {}
         try:
-            self._methods = {name: self._load(method) for name, method in file.methods.items()}
+            for method in file.methods.values():
+                self._load(method)
         except BaseException:
             self._release()
             raise
@@ -40,11 +47,22 @@ class Program:
     def device_name(self) -> str:
         return self._session.device.adapter.name
 
-    def run(
-        self, *inputs: Any, method: str = "forward", out: Sequence[NDArray[Any]] | None = None
-    ) -> list[NDArray[Any]]:
-        """Run `method` on numpy arrays. The outputs are new arrays, in the order of the flattened result.
+    @property
+    def methods(self) -> dict[str, Signature]:
+        """What each method takes and gives: names, dtypes, shapes and the bounds of dynamic sizes."""
+        return dict(self._signatures)
 
+    def __call__(self, /, *args: Any, method: str = "forward", on_device: bool = False, **kwargs: Any) -> Any:
+        """Run `method` on arguments as the model's `forward` takes them, and return the model's own structure."""
+        caller = self._callers[self._file.method(method).name]
+        return caller.result(self.run(*caller.inputs(args, kwargs), method=method, on_device=on_device))
+
+    def run(
+        self, *inputs: Any, method: str = "forward", out: Sequence[Any] | None = None, on_device: bool = False
+    ) -> list[Any]:
+        """Run `method` on its flattened inputs: numpy arrays, torch tensors, DLPack objects or device arrays.
+
+        The outputs are new numpy arrays, or `DeviceArray`s if `on_device`, in the order of the flattened result.
         `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
         mutates is changed in place, unless it is read-only.
         """
@@ -52,13 +70,22 @@ class Program:
         with self._lock:
             self._check_open()
             found, loaded = self._file.method(method), self._methods[method]
-            check_count(method, loaded.input_names, inputs)
+            check_count(method, loaded.inputs, inputs)
             mutated = mutated_inputs(found, inputs) if found.writes else []
+            self._check_devices(inputs)
             if out is not None:
                 check_out(found, out)
+                self._check_devices(out)
+                on_device = any(isinstance(target, DeviceArray) for target in out)
             try:
                 with self._state.changed_whole_or_spoiled():
-                    return deliver(loaded.run(inputs), mutated, out)
+                    results = loaded.run(inputs, on_device)
+                    if out is None:
+                        outputs = results[len(mutated) :]
+                        owned = owned_on_device(outputs, inputs, self._arrays) if on_device else owned_on_host(outputs)
+                    if mutated or out:
+                        write_back(results, mutated, out or ())
+                    return owned if out is None else list(out)
             except DeviceError:
                 self._free()
                 raise
@@ -89,10 +116,22 @@ class Program:
         found = self._file.method(method)
         return [found.slots[slot].shape for slot in found.inputs]
 
-    def _load(self, method: Method) -> DelegatedMethod | MixedMethod:
-        return (
-            MixedMethod(self._file, method, self._session) if method.foreign else DelegatedMethod(method, self._session)
+    def _load(self, method: Method) -> None:
+        interface = read_interface(self._file, method)
+        loaded = self._methods[method.name] = (
+            MixedMethod(self._file, method, interface, self._session)
+            if method.foreign
+            else DelegatedMethod(method, interface, self._session)
         )
+        self._signatures[method.name] = signature_of(loaded.inputs, loaded.outputs)
+        names = [parameter.name for parameter in loaded.inputs]
+        self._callers[method.name] = Caller(method.name, interface or inferred_interface(method, names))
+
+    def _check_devices(self, arrays: Sequence[Any]) -> None:
+        for array in arrays:
+            if isinstance(array, DeviceArray) and array._device is not self._session.device:
+                array._check_alive()
+                raise InputError(f"{array!r} is not on the program's device, {self.device_name}. Pass its `numpy()`")
 
     def _free(self) -> None:
         self._methods.clear()

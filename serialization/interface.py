@@ -1,7 +1,9 @@
 """How a model's arguments and result map to a method's flat inputs and outputs. It is JSON in the appendix."""
 
+import contextlib
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +12,7 @@ from vkdelegate.serialization.pte import Method, ProgramFile
 
 INTERFACE_VERSION = 1
 _ENTRY = "interface"
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 Constant: TypeAlias = bool | int | float | str | None
 # A leaf is the number of a flat input or output. None stands for itself.
@@ -57,9 +60,39 @@ def read_interface(file: ProgramFile, method: Method) -> Interface | None:
         interface = _interface(stored["methods"][method.name])
         if not _fits(interface, method):
             raise ValueError
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _UNREADABLE as error:
         raise damaged(f"the names of the inputs and outputs of '{method.name}' cannot be read") from error
     return interface
+
+
+def inferred_interface(method: Method, input_names: Sequence[str]) -> Interface:
+    """For a file that records none: from ExecuTorch's notes if they are torch's JSON, and otherwise flat."""
+    with contextlib.suppress(*_UNREADABLE):
+        (_, call), (_, result) = map(json.loads, method.structure)
+        numbers = itertools.count()
+        by_position, by_keyword = (_noted_branch(part, numbers).items for part in call["children_spec"])
+        # The name of a nested argument is lost, though those of its parts are not.
+        named = {input_names[tree] if isinstance(tree, int) else f"input_{n}": tree for n, tree in by_position}
+        arguments = named | {str(name): tree for name, tree in by_keyword}
+        interface = Interface(tuple(input_names), arguments, _noted_tree(result, itertools.count()), tuple(named))
+        if _fits(interface, method):
+            return interface
+    outputs = Branch("tuple", tuple(enumerate(range(len(method.outputs)))))
+    flat: dict[str, Tree] = {name: number for number, name in enumerate(input_names)}
+    return Interface(tuple(input_names), flat, 0 if len(method.outputs) == 1 else outputs, tuple(input_names))
+
+
+def _noted_tree(note: Any, numbers: Iterator[int]) -> Tree:
+    return next(numbers) if note["type"] is None else _noted_branch(note, numbers)
+
+
+def _noted_branch(note: Any, numbers: Iterator[int]) -> Branch:
+    items = [_noted_tree(child, numbers) for child in note["children_spec"]]
+    # The context of a dict or of a transformers output is its keys.
+    keys = json.loads(note["context"]) if str(note["context"]).startswith("[") else None
+    if keys is not None and len(keys) == len(items) and all(isinstance(key, Constant) for key in keys):
+        return Branch("dict", tuple(zip(keys, items)))
+    return Branch("list" if note["type"] == "builtins.list" else "tuple", tuple(enumerate(items)))
 
 
 def _interface(record: Any) -> Interface:

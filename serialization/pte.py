@@ -86,6 +86,7 @@ class Method:
     writes: tuple[tuple[int, int], ...]  # the slot of each input that it mutates, and that of the new value
     numbers: Mapping[int, NumberCall]  # by the slot of the result
     keeps_state: bool  # whether ExecuTorch holds a buffer that it mutates
+    structure: tuple[str, ...]  # ExecuTorch's notes on how the arguments nest, and the result
 
 
 class ProgramFile:
@@ -182,8 +183,18 @@ class ProgramFile:
         results = outputs[len(writes) :]
         # A copy of no elements is the anchor of backend/anchor.py.
         state = ["aten::copy_" for slot in kept if 0 not in slots[slot].shape]
+        structure = (notes.string(0), notes.string(1)) if (notes := plan.table(1)) else ()
         return Method(
-            plan.string(0), slots, inputs, results, tuple(calls), (*foreign, *state), writes, numbers, bool(state)
+            plan.string(0),
+            slots,
+            inputs,
+            results,
+            tuple(calls),
+            (*foreign, *state),
+            writes,
+            numbers,
+            bool(state),
+            structure,
         )
 
     def _payload(self, reference: Table) -> memoryview:

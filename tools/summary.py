@@ -6,6 +6,7 @@ from typing import Any
 from vkdelegate.runtime.execution.arguments import describe
 from vkdelegate.runtime.session import graph_sources
 from vkdelegate.runtime.signature import describe_method
+from vkdelegate.serialization.interface import read_interface
 from vkdelegate.serialization.plan import Parameter, Plan, Role
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.symbolic import bounds
@@ -30,7 +31,7 @@ def _plan_as_json(target: str, plan: Plan) -> dict[str, Any]:
 class MethodSummary:
     def __init__(self, file: ProgramFile, name: str) -> None:
         self.method = file.method(name)
-        self.inputs, self.outputs, self.graphs = describe_method(self.method)
+        self.inputs, self.outputs, self.graphs = describe_method(self.method, read_interface(file, self.method))
 
     def as_json(self) -> dict[str, Any]:
         partitions = [

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.execution.device_arrays import DeviceArray
+from vkdelegate.runtime.execution.host_arrays import host_view
 from vkdelegate.serialization.conditions import Condition
 from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
@@ -13,6 +15,7 @@ from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, lower, replace, terms, upper
 
 REMEMBERED_SHAPES = 512
+UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError)  # what libraries raise for data that is no array
 
 
 def describe(dtype: str, shape: Shape) -> str:
@@ -21,8 +24,9 @@ def describe(dtype: str, shape: Shape) -> str:
     return f"{dtype}[{', '.join(sizes)}]"
 
 
-def check_count(method: str, names: Sequence[str], given: Sequence[Any]) -> None:
-    if len(given) != len(names):
+def check_count(method: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> None:
+    if len(given) != len(parameters):
+        names = [parameter.name for parameter in parameters]
         raise InputError(f"'{method}' takes {len(names)} input(s) ({', '.join(names)}), but got {len(given)}")
 
 
@@ -31,13 +35,21 @@ def shape_key(parameters: Sequence[Parameter], arrays: Sequence[NDArray[Any]]) -
     return tuple(array.shape if item.equals is None else int(array) for array, item in zip(arrays, parameters))
 
 
+def as_input(given: Any, parameter: Parameter) -> Any:
+    """As `as_array`, but a device array stays one, unless the host has to convert or to read it."""
+    may_stay = isinstance(given, DeviceArray) and parameter.equals is None
+    if may_stay and given.dtype == NUMPY_DTYPES[parameter.dtype] and given.ndim == len(parameter.shape):
+        return given
+    return as_array(given, parameter)
+
+
 def as_array(given: Any, parameter: Parameter) -> NDArray[Any]:
     """`given` as an array of the right dtype and rank."""
     name, dtype, shape = parameter.name, parameter.dtype, parameter.shape
     expected = NUMPY_DTYPES[dtype]
     try:
-        array = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = np.asarray(host_view(given))
+    except UNREADABLE as error:
         raise InputError(f"input '{name}' must be an array of {describe(dtype, shape)}: {error}") from error
     if array.dtype != expected:
         array = _converted(array, parameter)

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_array, check_conditions, shape_key, solve_sizes
+from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_input, check_conditions, shape_key, solve_sizes
+from vkdelegate.runtime.execution.courier import Courier, trimmed
+from vkdelegate.runtime.execution.device_arrays import DeviceArray
 from vkdelegate.runtime.execution.launches import BoundDispatches, Repetition, Turn, once, unrolled
 from vkdelegate.runtime.execution.loans import Landing
 from vkdelegate.runtime.execution.script import Script
@@ -36,6 +39,13 @@ Recorder = Callable[[Recording, range | None], None]
 _LARGEST_DIRECT_OUTPUT = 1 << 16
 
 
+class _Destination(Enum):
+    """Where a run's large outputs go, if not to a landing."""
+
+    HOST = auto()
+    DEVICE = auto()
+
+
 @dataclass(frozen=True)
 class _Sizing:
     """Everything that follows from the shapes of a run's inputs."""
@@ -53,7 +63,7 @@ class _Recordings:
     """Those for one value of each pushed symbol, by where their large outputs go."""
 
     scope: Scope
-    by_landing: dict[Landing | None, Script]
+    by_destination: dict[Landing | _Destination, Script]
 
 
 class Executable:
@@ -95,19 +105,42 @@ class Executable:
         self._recordings: dict[tuple[int, ...], _Recordings] = {}
         self.scope.on_close(self._forget_recordings)
 
-    def run(self, given: Sequence[Any]) -> list[Array]:
-        """The outputs may be the device's own memory, which lasts only until the next run. `claim` keeps one."""
-        sizing = self._write_inputs(given)
+    def run(self, given: Sequence[Any], on_device: bool = False) -> list[Any]:
+        """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one."""
+        sizing, before = self._write_inputs(given)
+        if on_device:
+            return self._run_to_device(sizing, before)
         landing = self._lender.free_landing() if sizing.is_staged else None
-        script = sizing.recordings.by_landing.get(landing) or self._record_run(sizing, landing)
+        self._run(sizing, landing or _Destination.HOST, before)
+        outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
+        return landing.lend(outputs) if landing else outputs
+
+    def _run_to_device(self, sizing: _Sizing, before: Recording | None) -> list[DeviceArray]:
+        after, arrays = self._courier.fetch(sizing.outputs)
+        self._run(sizing, _Destination.DEVICE, before, after)
+        if self.plan.measures:
+            return [trimmed(array, output.shape) for array, output in zip(arrays, self._measured_outputs(sizing))]
+        return arrays
+
+    def _run(
+        self,
+        sizing: _Sizing,
+        destination: Landing | _Destination,
+        before: Recording | None,
+        after: Recording | None = None,
+    ) -> None:
+        script = sizing.recordings.by_destination.get(destination) or self._record_run(sizing, destination)
         self._state.version += self.plan.changes_state
-        self._submit(script, self.plan.dispatches, self._timeout)
+        self._submit(script, self.plan.dispatches, self._timeout, before, after)
         if fault := self._fault_message():
             if self._has_spared_state():
                 self._state.version -= self.plan.changes_state
             raise InputError(fault)
-        outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
-        return landing.lend(outputs) if landing else outputs
+
+    @cached_property
+    def _courier(self) -> Courier:
+        inputs, outputs = ([self._regions[x.buffer] for x in ports] for ports in (self.plan.inputs, self.plan.outputs))
+        return Courier(self.scope, inputs, outputs)
 
     def _measured_outputs(self, sizing: _Sizing) -> list[Array]:
         sizes = dict(sizing.sizes)
@@ -124,7 +157,7 @@ class Executable:
 
         A loop that ends by its data takes its steps just once.
         """
-        sizes, first_steps = self._write_inputs(given).sizes, (0,) * self.plan.loop_depth
+        sizes, first_steps = self._write_inputs(given)[0].sizes, (0,) * self.plan.loop_depth
 
         def record(recording: Recording, numbers: range | None) -> None:
             turns = once(self._turns(sizes)) if numbers is None else (Turn(n, first_steps) for n in numbers)
@@ -151,10 +184,24 @@ class Executable:
         """For sizes at which every output is small."""
         return self._bind(self._host)
 
-    def _submit(self, script: Script, dispatches: Sequence[Dispatch], timeout: float) -> None:
+    def _submit(
+        self,
+        script: Script,
+        dispatches: Sequence[Dispatch],
+        timeout: float,
+        before: Recording | None = None,
+        after: Recording | None = None,
+    ) -> None:
         self._fault.fill(0)
         try:
-            script.run(timeout, self._reports, self._fault)
+            if self.plan.loops:  # which may take several recordings
+                if before:
+                    before.run(timeout)
+                script.run(timeout, self._reports, self._fault)
+                if after:
+                    after.run(timeout)
+            else:
+                script.ending.run(timeout, before, after)
         except DeviceError as error:
             longest = max(dispatches, key=lambda dispatch: dispatch.work, default=None)
             raise DeviceError(f"{error}. The run's longest operator is {longest and longest.label}") from error
@@ -227,32 +274,38 @@ class Executable:
             raise InputError(fault)
         weights.keep({plan.buffers[number]: self._regions[number] for number in lasting})
 
-    def _record_run(self, sizing: _Sizing, landing: Landing | None) -> Script:
-        staged = self._staged if sizing.is_staged else {}
-        bound = self._bound_to_host if self._staged and not sizing.is_staged else self._bound
+    def _record_run(self, sizing: _Sizing, destination: Landing | _Destination) -> Script:
+        is_for_host = destination is not _Destination.DEVICE
+        staged = self._staged if is_for_host and sizing.is_staged else {}
+        bound = self._bound_to_host if is_for_host and self._staged and not sizing.is_staged else self._bound
         script = Script(sizing.recordings.scope, self._turns(sizing.sizes), partial(bound.record, sizing.sizes))
         recording = script.ending
         if staged:
             recording.transfer_barrier()
         for number, buffer in staged.items():
             if size := sizing.outputs[number].nbytes:
-                destination = landing.regions[number] if landing else self._host[buffer]
-                recording.copy(self._regions[buffer].part(0, size), destination)
+                target = destination.regions[number] if isinstance(destination, Landing) else self._host[buffer]
+                recording.copy(self._regions[buffer].part(0, size), target)
         recording.finish()
-        sizing.recordings.by_landing[landing] = script
+        sizing.recordings.by_destination[destination] = script
         return script
 
-    def _write_inputs(self, given: Sequence[Any]) -> _Sizing:
+    def _write_inputs(self, given: Sequence[Any]) -> tuple[_Sizing, Recording | None]:
+        """The recording, if there is one, copies those that are device arrays."""
         ports = self.plan.inputs
-        arrays = [as_array(item, port) for item, port in zip(given, ports, strict=True)]
+        arrays = [as_input(item, port) for item, port in zip(given, ports, strict=True)]
         key = shape_key(ports, arrays)
         self.scope.device.settle()
         sizing = self._sizings.get(key) or self._size(key, arrays)
         for region in self._sizes:
             region.host[:] = sizing.symbols
+        has_device_arrays = False
         for target, array in zip(sizing.inputs, arrays):
-            copy_on_host(target, array)
-        return sizing
+            if isinstance(array, DeviceArray):
+                has_device_arrays = True
+            else:
+                copy_on_host(target, array)
+        return sizing, self._courier.bring(arrays) if has_device_arrays else None
 
     def _size(self, key: tuple[Any, ...], arrays: Sequence[Array]) -> _Sizing:
         sizes = solve_sizes(self.plan.inputs, arrays)

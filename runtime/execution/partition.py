@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_array, shape_key, solve_sizes
+from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_input, shape_key, solve_sizes
 from vkdelegate.runtime.execution.executable import Array, Executable
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
@@ -58,15 +58,15 @@ class Partition:
         for number in (number for number, case in enumerate(plans.cases) if case.is_named):
             self._loaded(number)
 
-    def run(self, given: Sequence[Any]) -> list[Array]:
-        """The outputs may be the device's own memory, which lasts only until the next run."""
+    def run(self, given: Sequence[Any], on_device: bool = False) -> list[Any]:
+        """Outputs on the host may be the device's own memory, which lasts only until the next run."""
         executable = self._general
         if len(self._plans.cases) > 1:
-            given = [as_array(item, port) for item, port in zip(given, self.inputs, strict=True)]
+            given = [as_input(item, port) for item, port in zip(given, self.inputs, strict=True)]
             executable = self._executable_for(given)
         if self.observer:
             self.observer(executable, given)
-        return executable.run(given)
+        return executable.run(given, on_device)
 
     def _executable_for(self, arrays: Sequence[Array]) -> Executable:
         key = shape_key(self.inputs, arrays)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
-from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate
+from vkdelegate.runtime.vulkan.memory import Placement, Region, allocate, is_unified
 
 _STAGING_BYTES = 16 << 20
 # One core fills a fraction of the bus. Below this share, waking a thread costs more than it saves.
@@ -62,7 +62,13 @@ class Transfers:
             self._copies.append((piece, target.part(done, piece.size)))
             done += piece.size
 
+    def copy(self, source: Region, target: Region) -> None:
+        if source.size:
+            self._copies.append((source, target))
+
     def read(self, source: Region) -> NDArray[np.uint8]:
+        if source.host.size and is_unified(self._scope.device):
+            return source.host.copy()
         data, done = np.empty(source.size, np.uint8), 0
         while done < data.size:
             piece = self._take(data.size - done)

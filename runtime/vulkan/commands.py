@@ -22,6 +22,11 @@ def _memory_barrier(writes: int, accesses: int) -> Any:
     return api().struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
 
 
+@cache
+def _begin_info() -> Any:
+    return api().struct("CommandBufferBeginInfo")
+
+
 class Recording:
     """A sequence of submissions. Each begins by waiting for all earlier work of the queue."""
 
@@ -32,6 +37,7 @@ class Recording:
         self._fences = self._vk.array("VkFence", [self._fence])
         self._buffers: list[Any] = []
         self._submissions: list[Any] = []
+        self._escorted: dict[tuple[Recording | None, Recording | None], list[Any]] = {}
         self._polls = self._device.adapter.kind != "software"
         self._begin()
 
@@ -40,14 +46,27 @@ class Recording:
         created = vk.ffi.new("VkCommandBuffer[1]")
         info = vk.struct("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self._device.check(vk.vkAllocateCommandBuffers(self._device.handle, info, created), "allocate commands")
-        self._buffers.append(created)
-        self._commands, self._work = created[0], 0.0
-        self._device.check(vk.vkBeginCommandBuffer(self._commands, vk.struct("CommandBufferBeginInfo")), "record")
+        self._buffers.append(created[0])
+        self._submissions.append(self._submission([created[0]]))
+        self._open(created[0])
+
+    def _open(self, commands: Any) -> None:
+        self._commands, self._work = commands, 0.0
+        self._device.check(self._vk.vkBeginCommandBuffer(commands, _begin_info()), "record")
         self.transfer_barrier()
 
     def _end(self) -> None:
         self._device.check(self._vk.vkEndCommandBuffer(self._commands), "record")
-        self._submissions.append(self._vk.struct("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._buffers[-1]))
+
+    def _submission(self, buffers: Sequence[Any]) -> Any:
+        handles = self._vk.array("VkCommandBuffer", buffers)
+        return self._vk.struct("SubmitInfo", commandBufferCount=len(buffers), pCommandBuffers=handles)
+
+    def restart(self) -> None:
+        """Empty a recording of one submission, to record it anew."""
+        (commands,) = self._buffers
+        self._device.check(self._vk.vkResetCommandPool(self._device.handle, self._pool, 0), "record")
+        self._open(commands)
 
     def split(self) -> None:
         """Continue in a new submission."""
@@ -144,14 +163,18 @@ class Recording:
     def timestamp(self, pool: Any, number: int) -> None:
         self._vk.vkCmdWriteTimestamp(self._commands, self._vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
 
-    def run(self, timeout: float) -> None:
-        """Submit and wait. If that is cut short, nothing is freed until the device is idle."""
+    def run(self, timeout: float, before: "Recording | None" = None, after: "Recording | None" = None) -> None:
+        """Submit and wait. If that is cut short, nothing is freed until the device is idle.
+
+        `before` and `after` are short, and join the first submission and the last.
+        """
         device, vk = self._device, self._vk
+        submissions = self._between(before, after) if before or after else self._submissions
         try:
             with device.queue_lock:
                 vk.vkResetFences(device.handle, 1, self._fences)
-                for submission in self._submissions:
-                    fence = self._fence if submission is self._submissions[-1] else vk.ffi.NULL
+                for submission in submissions:
+                    fence = self._fence if submission is submissions[-1] else vk.ffi.NULL
                     device.check(vk.vkQueueSubmit(device.queue, 1, submission, fence), "submit work")
             has_finished = self._wait(timeout)
         except BaseException:
@@ -162,6 +185,14 @@ class Recording:
             raise DeviceError(
                 f"a run on {device.adapter.name} timed out after {timeout:g} s. Load the program with a longer timeout"
             )
+
+    def _between(self, before: "Recording | None", after: "Recording | None") -> list[Any]:
+        if (before, after) not in self._escorted:
+            groups = [[commands] for commands in self._buffers]
+            groups[0][:0] = before._buffers if before else []
+            groups[-1] += after._buffers if after else []
+            self._escorted[before, after] = list(map(self._submission, groups))
+        return self._escorted[before, after]
 
     def _wait(self, timeout: float) -> bool:
         vk, handle, start = self._vk, self._device.handle, time.perf_counter()

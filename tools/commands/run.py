@@ -1,6 +1,8 @@
 """`run` and `bench`."""
 
 import time
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +11,12 @@ import typer
 
 from vkdelegate.runtime.execution.arguments import describe
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
+from vkdelegate.serialization.dtypes import NUMPY_DTYPES
+from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console
-from vkdelegate.tools.arrays import input_paths, made_up_inputs, read_inputs, write_outputs
+from vkdelegate.tools.arrays import Array, input_paths, made_up_inputs, read_inputs
 from vkdelegate.tools.commands import common
 from vkdelegate.tools.summary import MethodSummary
 
@@ -20,6 +25,7 @@ def run(
     model: common.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     inputs: common.Inputs = None,
+    named: Annotated[bool, typer.Option("--named", help="Save the outputs under the model's names for them.")] = False,
     method: common.MethodName = "forward",
     data: common.Data = None,
     device: common.Device = None,
@@ -29,20 +35,36 @@ def run(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
     as_json: common.Json = False,
 ) -> None:
-    """Run a model once. The outputs are saved as output_0, output_1 and so on."""
+    """Run a model once. The outputs are saved as output_0, output_1 and so on, unless --named."""
     file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage), timeout)
     common.check_output(output, model, *file.external_paths, *input_paths(inputs or []))
-    arrays = read_inputs(inputs or [], MethodSummary(file, method).inputs)
+    summary = MethodSummary(file, method)
+    arrays = read_inputs(inputs or [], summary.inputs)
     with common.load_with_progress(file, options) as program:
         results = program.run(*arrays, method=method)
-    write_outputs(output, results)
-    described = [{"name": f"output_{n}", "dtype": str(x.dtype), "shape": x.shape} for n, x in enumerate(results)]
+    names = [item.name if named else f"output_{number}" for number, item in enumerate(summary.outputs)]
+    _write_outputs(output, dict(zip(names, results)))
+    described = [{"name": name, "dtype": str(x.dtype), "shape": x.shape} for name, x in zip(names, results)]
     if as_json:
         console.print_json({"device": program.device_name, "file": str(output), "outputs": described})
         return
     console.say(f"Ran on {program.device_name}, and wrote {output}")
     for item, array in zip(described, results):
         console.say(f"  {item['name']}: {describe(str(array.dtype), array.shape)}")
+
+
+def _write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """`np.savez` would take an output named `file` for its own argument."""
+    try:
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in outputs.items():
+                if array.dtype == object:  # the model returned None
+                    continue
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    # The .npy format has no bfloat16, and float32 holds each of its values exactly.
+                    np.save(member, array.astype(np.float32) if array.dtype == NUMPY_DTYPES["bfloat16"] else array)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def bench(
