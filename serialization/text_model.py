@@ -2,12 +2,13 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 
 from vkdelegate.serialization.errors import InputError, damaged
 from vkdelegate.serialization.payload import MAX_PAYLOAD_BYTES
 from vkdelegate.serialization.pte import ProgramFile
 
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _ENTRY = "text-generation"
 
 
@@ -18,6 +19,9 @@ class TextModel:
     tokenizer: str | None  # a tokenizer.json
     chat_template: str | None
     special_tokens: dict[str, str]  # variables of the chat template, such as bos_token
+    tool_template: str | None = None  # replaces the chat template where there are tools
+    sampling: dict[str, float] = field(default_factory=dict)  # the model's own values of SAMPLING_SETTINGS
+    is_recurrent: bool = False  # its state sums up the past, so a run starts at 0 or where the last one ended
 
     def as_appendix(self) -> dict[str, bytes]:
         return {_ENTRY: zlib.compress(json.dumps(asdict(self)).encode())}
@@ -28,6 +32,6 @@ def read_text_model(file: ProgramFile) -> TextModel:
         raise InputError(f"{file.name} is not a language model. Export one with `--task text-generation`")
     try:
         stored = json.loads(zlib.decompressobj().decompress(file.appendix[_ENTRY], MAX_PAYLOAD_BYTES))
-        return TextModel(*(stored[field.name] for field in fields(TextModel)))
-    except (zlib.error, ValueError, KeyError, TypeError) as error:
+        return TextModel(**{item.name: stored[item.name] for item in fields(TextModel) if item.name in stored})
+    except (zlib.error, ValueError, TypeError) as error:
         raise damaged("its tokenizer cannot be read") from error

@@ -9,12 +9,13 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.decoder import ContextTooLongError, capture_decoder
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.graph import Precision
-from vkdelegate.serialization.text_model import TextModel
+from vkdelegate.serialization.text_model import SAMPLING_SETTINGS, TextModel
 from vkdelegate.tools.checkpoints import load_checkpoint, load_config
 
 _log = logging.getLogger("vkdelegate")
 _DEFAULT_CONTEXT = 2048
 _LONGEST_CHUNK = 512
+_TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_k": 50}
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -29,15 +30,26 @@ def _load_tokenizer(name: str) -> Any:
     return None
 
 
+def _own_sampling(config: Any) -> dict[str, float]:
+    """What transformers' `generate` would use. It has defaults of its own for what a model leaves open."""
+    stated = {name: value for name in SAMPLING_SETTINGS if (value := getattr(config, name, None)) is not None}
+    if not config.do_sample:
+        return {name: value for name, value in stated.items() if name == "repetition_penalty"}
+    settings = _TRANSFORMERS_SAMPLING | stated
+    return {name: value for name, value in settings.items() if value or name != "top_k"}  # a top_k of 0 is none
+
+
 def _describe(model: Any, tokenizer: Any, context: int) -> TextModel:
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or ())
+    sampling = _own_sampling(model.generation_config)
     if tokenizer is None:
-        return TextModel(context, stops, None, None, {})
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
+        return TextModel(context, stops, None, None, {}, None, sampling)
+    templates = tokenizer.chat_template
+    templates = templates if isinstance(templates, dict) else {"default": templates}
     special = {name: str(token) for name, token in tokenizer.special_tokens_map.items() if not isinstance(token, list)}
-    return TextModel(context, stops, tokenizer.backend_tokenizer.to_str(), template, special)
+    stored = tokenizer.backend_tokenizer.to_str()
+    return TextModel(context, stops, stored, templates.get("default"), special, templates.get("tool_use"), sampling)
 
 
 def capture_language_model(name: str, length: int | None, precision: Precision) -> tuple[ExportedProgram, TextModel]:

@@ -2,78 +2,50 @@
 
 import logging
 import time
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal
 
 from vkdelegate.runtime.program import Program, load
-from vkdelegate.runtime.tasks.chat import Messages, render_chat
+from vkdelegate.runtime.tasks.chat import Tools
+from vkdelegate.runtime.tasks.decoder import Decoder
 from vkdelegate.runtime.tasks.detokenizer import Detokenizer
+from vkdelegate.runtime.tasks.prompts import Prompt, language_of
 from vkdelegate.runtime.tasks.sampling import Sampler
-from vkdelegate.runtime.vulkan.api import refuse_after_fork
-from vkdelegate.serialization.errors import InputError, ToolchainError, damaged
+from vkdelegate.runtime.tasks.stops import StopStrings
+from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import ProgramFile, Source
-from vkdelegate.serialization.text_model import TextModel, read_text_model
+from vkdelegate.serialization.text_model import SAMPLING_SETTINGS
 
 DEFAULT_NEW_TOKENS = 256
+FinishReason = Literal["end", "stop", "length", "context"]
 
 _log = logging.getLogger("vkdelegate")
-_tokenizers: weakref.WeakKeyDictionary[ProgramFile, tuple[TextModel, Any]] = weakref.WeakKeyDictionary()
-
-
-def _ready_for_whole_texts(tokenizer: Any) -> Any:
-    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _text_model(file: ProgramFile) -> tuple[TextModel, Any]:
-    if file not in _tokenizers:
-        model = read_text_model(file)
-        if model.tokenizer is None:
-            raise InputError("the model was exported without a tokenizer. Put one in its folder and export it again")
-        try:
-            from tokenizers import Tokenizer
-        except ModuleNotFoundError as error:
-            raise ToolchainError("generating text needs tokenizers. Install it: `pip install tokenizers`") from error
-        try:
-            tokenizer = _ready_for_whole_texts(Tokenizer.from_str(model.tokenizer))
-        except Exception as error:  # the library raises no narrower class
-            raise damaged(f"its tokenizer cannot be read ({error})") from error
-        _tokenizers[file] = model, tokenizer
-    return _tokenizers[file]
-
-
-def encode_prompt(file: ProgramFile, prompt: str | Messages, chat: bool) -> list[int]:
-    model, tokenizer = _text_model(file)
-    is_plain = isinstance(prompt, str) and not chat
-    if not isinstance(prompt, str) or chat:
-        prompt = render_chat(model, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-    tokens: list[int] = tokenizer.encode(prompt.encode(errors="replace").decode(), add_special_tokens=is_plain).ids
-    if not tokens:
-        raise InputError("the prompt is empty. Give some text")
-    if len(tokens) > model.context:
-        raise InputError(
-            f"the prompt has {len(tokens):,} tokens, and the model's context is {model.context:,}. "
-            "Shorten it, or export with a larger --length"
-        )
-    return tokens
 
 
 class Generation(Iterator[str]):
     """The pieces of the answer, each made when it is asked for."""
 
-    def __init__(self, program: Program, prompt: Sequence[int], most: int, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        program: Program,
+        prompt: Sequence[int],
+        most: int,
+        sampler: Sampler,
+        stops: StopStrings | None = None,
+        shows_special_tokens: bool = False,
+    ) -> None:
         self.prompt_tokens, self.tokens = list(prompt), list[int]()
+        self.cached_tokens = 0
         self.prefill_seconds = self.decode_seconds = 0.0
-        self._program, self._sampler = program, sampler
-        self._cache_version: int | None = None  # of the program's state, when it last held this generation
-        self._pieces = self._stream(most)
+        self.finish_reason: FinishReason | None = None
+        language = language_of(program._file)
+        self._model, self._most, self._sampler, self._stops = language.model, most, sampler, stops or StopStrings(None)
+        if self._stops.stops:
+            language.check_has_tokenizer()
+        self._decoder = Decoder(program, language.model, self.prompt_tokens)
+        self._text = Detokenizer(partial(language.text, keeps_special=shows_special_tokens), self.prompt_tokens)
+        self._pieces = filter(None, self._stream())
 
     @property
     def tokens_per_second(self) -> float:
@@ -83,56 +55,84 @@ class Generation(Iterator[str]):
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _next_token(self) -> int:
-        """The cache is rebuilt if anything else has changed it in between."""
-        started, known = time.perf_counter(), self.prompt_tokens + self.tokens
-        refuse_after_fork()
-        with self._program._lock:
-            state = self._program._state
-            if state.is_spoiled:
-                self._program.reset()
-            cached = len(known) - 1 if state.version == self._cache_version else 0
-            chunk = self._program._largest_shapes("forward")[0][1]
-            for start in range(cached, len(known), chunk):
-                (logits,) = self._program.run(np.array([known[start : start + chunk]]), np.array([start]))
-            self._cache_version = state.version
-        token, seconds = self._sampler.pick(logits[0]), time.perf_counter() - started
-        self.decode_seconds += seconds if self.tokens else 0
-        self.prefill_seconds += 0 if self.tokens else seconds
-        return token
+    def _stream(self) -> Iterator[str]:
+        while not (reason := self._reason_to_finish()):
+            yield self._next_piece()
+        rest = "" if reason == "stop" else self._stops.add(self._text.rest()) + self._stops.held
+        self.finish_reason = "stop" if self._stops.is_found else reason
+        if self.finish_reason == "context":
+            _log.warning(
+                "The context of %d tokens is full. Export with a larger --length for more", self._model.context
+            )
+        yield rest
 
-    def _stream(self, most: int) -> Iterator[str]:
-        model, tokenizer = _text_model(self._program._file)
-        text, room = Detokenizer(tokenizer.decode, self.prompt_tokens), model.context - len(self.prompt_tokens) + 1
-        has_stopped = False
-        while not has_stopped and len(self.tokens) < min(most, room):
-            self.tokens.append(token := self._next_token())
-            has_stopped = token in model.stop_tokens
-            if not has_stopped and (piece := text.add(token)):
-                yield piece
-        if piece := text.rest():
-            yield piece
-        if room < most and not has_stopped:
-            _log.warning("The context of %d tokens is full. Export with a larger --length for more", model.context)
+    def _reason_to_finish(self) -> FinishReason | None:
+        if self._stops.is_found:
+            return "stop"
+        if self.tokens and self.tokens[-1] in self._model.stop_tokens:
+            return "end"
+        if len(self.tokens) >= self._most:
+            return "length"
+        return "context" if len(self.prompt_tokens) + len(self.tokens) > self._model.context else None
+
+    def _next_piece(self) -> str:
+        started = time.perf_counter()
+        token = self._decoder.next_token(self._sampler)
+        piece = "" if token in self._model.stop_tokens else self._stops.add(self._text.add(token))
+        seconds = time.perf_counter() - started
+        if self.tokens:
+            self.decode_seconds += seconds
+        else:
+            self.prefill_seconds, self.cached_tokens = seconds, self._decoder.reused
+        self.tokens.append(token)
+        return piece
+
+
+def make_sampler(
+    file: ProgramFile,
+    model_sampling: bool,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+    repetition_penalty: float | None,
+    seed: int | None,
+) -> Sampler:
+    """With `model_sampling`, the model's own settings stand in for those that are None."""
+    own = language_of(file).model.sampling if model_sampling else {}
+    if model_sampling and not own:
+        _log.warning("The file has no sampling settings of the model's own")
+    given = zip(SAMPLING_SETTINGS, (temperature, top_k, top_p, min_p, repetition_penalty))
+    settings: dict[str, Any] = {name: own.get(name) if value is None else value for name, value in given}
+    return Sampler(**settings, seed=seed)
 
 
 def generate(
     model: Program | Source,
-    prompt: str | Messages,
+    prompt: Prompt,
     *,
     max_new_tokens: int = DEFAULT_NEW_TOKENS,
     chat: bool = False,
+    tools: Tools | None = None,
+    stop: str | Iterable[str] | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    model_sampling: bool = False,
     seed: int | None = None,
 ) -> Generation:
     """Continue `prompt` with a model from `vkdelegate export --task text-generation`, or with its loaded program.
 
-    With `chat`, the prompt is a user's message. A list of `{"role": ..., "content": ...}` is a whole conversation.
+    The prompt is text, token ids, or a conversation as a list of `{"role": ..., "content": ...}`. With `chat`, text is
+    a user's message. `tools` are JSON schemas for the chat template. The answer ends before any string in `stop`.
+    `model_sampling` takes the sampling settings that are not given from the model.
     """
     if max_new_tokens < 0:
         raise InputError(f"max_new_tokens must be 0 or more, but is {max_new_tokens}")
-    sampler = Sampler(temperature, top_k, top_p, seed)
-    program = model if isinstance(model, Program) else load(model)
-    return Generation(program, encode_prompt(program._file, prompt, chat), max_new_tokens, sampler)
+    stops, program = StopStrings(stop), model if isinstance(model, Program) else load(model)
+    sampler = make_sampler(program._file, model_sampling, temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    tokens = language_of(program._file).checked_tokens(prompt, chat, tools)
+    # Many models mark a call of a tool with special tokens.
+    return Generation(program, tokens, max_new_tokens, sampler, stops, shows_special_tokens=bool(tools))

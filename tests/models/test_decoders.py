@@ -1,24 +1,18 @@
 """Language models, from `vkdelegate export --task text-generation` to their text."""
 
-import copy
 import json
 
-import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
+from language_support import SMALL, check_spans, greedy, random_model
 from support import (
-    TOLERANCE,
     Traced,
-    assert_matches,
     check,
     command,
     device_target,
     minimum_target,
-    relative_error,
-    run_direct,
 )
 from vkdelegate.backend import ExportError
 from vkdelegate.backend.decoder import cached_attention, capture_decoder
@@ -26,22 +20,10 @@ from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.settings import Settings
 from vkdelegate.compiler.cases import cases_of
 from vkdelegate.compiler.planner import Planner
-from vkdelegate.runtime import InputError, generate, load
+from vkdelegate.runtime import generate, load
 from vkdelegate.serialization.pte import ProgramFile
-from vkdelegate.tools.exporting import Request, export_source
 from vkdelegate.tools.language_models import capture_language_model
 
-SMALL = {
-    "vocab_size": 260,
-    "hidden_size": 48,
-    "intermediate_size": 80,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-}
 long = pytest.mark.long
 CONFIGS = {
     "qwen3": lambda: transformers.Qwen3Config(**SMALL),
@@ -61,25 +43,6 @@ CONFIGS = {
         floor_scale=8,
     ),
 }
-
-
-def random_model(config):
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-
-
-def check_spans(model, precision, context, spans, targets):
-    """fp16 may be twice as far off as PyTorch's half, since the tests' large weights magnify each rounding."""
-    tokens = torch.randint(0, 260, (1, max(end for _, end in spans)))
-    with torch.no_grad():
-        expected = model(tokens, use_cache=False).logits
-        half = copy.deepcopy(model).half()(tokens, use_cache=False).logits if precision == "fp16" else expected
-    program = capture_decoder(model, context, max(end - start for start, end in spans), precision)
-    direct = direct_graph(decompose(program), Settings(precision))
-    runs = [(tokens[:, start:end], torch.tensor([start])) for start, end in spans]
-    tolerance = max(TOLERANCE[precision], 2 * relative_error(half, expected))
-    for target in targets:
-        for (_, end), results in zip(spans, run_direct(direct, runs, target)):
-            assert_matches(results, expected[:, end - 1], tolerance)
 
 
 @pytest.mark.parametrize(
@@ -170,67 +133,6 @@ def test_a_decoder_layer_is_five_waves_and_touches_one_slot_of_its_cache():
 def test_a_model_with_other_state_is_refused():
     with pytest.raises(ExportError, match="key-value cache"):
         capture_decoder(random_model(transformers.BloomConfig(vocab_size=99, hidden_size=16, n_head=2)), 32, 8, "fp32")
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """A random model whose tokens are bytes, so that most of its characters span several."""
-    folder, alphabet = tmp_path_factory.mktemp("tiny"), sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
-    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}>"
-    torch.manual_seed(0)
-    model = random_model(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}, eos_token_id=256))
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    request = Request(str(folder), generates_text=True, batch=None, length=64, recipe=None)
-    export_source(request, folder / "lm.pte", Settings(stores_plans=False), lambda *_: None)
-    return folder / "lm.pte", model, tokenizer
-
-
-def greedy(model, prompt_tokens, count):
-    return model.generate(torch.tensor([prompt_tokens]), max_new_tokens=count, do_sample=False)[
-        0, len(prompt_tokens) :
-    ].tolist()
-
-
-def test_generate_streams_the_greedy_text(tiny):
-    path, model, tokenizer = tiny
-    expected = greedy(model, tokenizer("héllo {{ 1 }}").input_ids, 30)
-    result = command("generate", path, "héllo {{ 1 }}", "--max-new-tokens", 30)
-    assert "tokens a second" in result.stderr
-    assert result.stdout.split() == tokenizer.decode(expected, skip_special_tokens=True).split()
-    with load(path) as program:
-        first, second = generate(program, "héllo {{ 1 }}", max_new_tokens=30), generate(program, "Hi", chat=True)
-        list(zip(first, second)), list(first), list(second)
-    assert first.tokens == expected
-    assert second.prompt_tokens == tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}]).input_ids
-    assert second.tokens == greedy(model, second.prompt_tokens, 65 - len(second.prompt_tokens))
-
-
-def test_a_generation_outlasts_whatever_else_changes_the_cache(tiny):
-    with load(tiny[0]) as program:
-        answer = generate(program, "héllo", max_new_tokens=30)
-        next(answer), program.reset(), next(answer), program.run([[7, 8]], [0]), list(answer)
-    assert answer.tokens == greedy(tiny[1], answer.prompt_tokens, 30)
-
-
-def test_sampling_and_bad_prompts(tiny):
-    def tokens(**options):
-        answer = generate(program, "abc", max_new_tokens=12, **options)
-        list(answer)
-        return answer.tokens
-
-    with load(tiny[0]) as program:
-        assert tokens(temperature=2, seed=1) == tokens(temperature=2, seed=1) != tokens(temperature=2, seed=2)
-        assert tokens(top_k=1) == tokens(top_p=1e-9) == tokens()
-        with pytest.raises(InputError, match="has 65 tokens, and the model's context is 64"):
-            generate(program, "x" * 65)
-        with pytest.raises(InputError, match="empty"):
-            generate(program, "")
-        with pytest.raises(InputError, match="out of range"):
-            program.run(np.ones((1, 5), int), np.array([60]))
 
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in a village by the sea, there lived"]

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from language_support import assert_drawn_from, chances_in_transformers
 from vkdelegate.runtime import InputError
 from vkdelegate.runtime.tasks.chat import render_chat
 from vkdelegate.runtime.tasks.detokenizer import Detokenizer
 from vkdelegate.runtime.tasks.sampling import Sampler
+from vkdelegate.runtime.tasks.stops import StopStrings
 from vkdelegate.serialization.text_model import TextModel
 
 
@@ -22,6 +24,46 @@ def test_tokens_are_drawn_in_proportion(options, shares):
     sampler, logits = Sampler(*options, seed=0), np.log([0.1, 0.4, 0.2, 0.3])
     counts = np.bincount([sampler.pick(logits) for _ in range(4000)], minlength=4)
     np.testing.assert_allclose(counts / 4000, shares, atol=0.025)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.7, "top_p": 0.8},
+        {"temperature": 3.0, "top_p": 0.05},
+        {"top_k": 20, "top_p": 0.7},
+        {"temperature": 1.5, "min_p": 0.1, "top_p": 0.9},
+        {"top_k": 8, "repetition_penalty": 1.2},
+    ],
+    ids=str,
+)
+def test_the_distribution_is_that_of_transformers(settings):
+    logits = np.random.default_rng(0).normal(0, 3, 1500).astype(np.float32)
+    past, sampler = logits.argsort()[[-1, -3, -3, 0]], Sampler(**settings, seed=0)
+    assert_drawn_from(
+        [sampler.pick(logits, past) for _ in range(3000)], chances_in_transformers(logits, past, settings)
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 20])
+@pytest.mark.parametrize(
+    "stops,expected",
+    [(["abc"], "xab a"), (["cd", " aa"], "xab"), (["d!"], "xab aabcd"), ("x", "")],
+)
+def test_a_stop_string_is_found_across_pieces(size, stops, expected):
+    text, finder, shown = "xab aabcd", StopStrings(stops), ""
+    for start in range(0, len(text), size):
+        shown += "" if finder.is_found else finder.add(text[start : start + size])
+    assert shown + finder.held == expected
+
+
+def test_tools_and_parts_of_text_reach_the_template(caplog):
+    model = TextModel(8, [], None, "{{ messages[0].content }}", {}, "{{ tools[0].name }}: {{ messages[0].content }}")
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    assert render_chat(model, parts) == "ab" and render_chat(model, parts, [{"name": "add"}]) == "add: ab"
+    assert render_chat(TextModel(8, [], None, "-", {}), parts, [{}]) == "-" and "no place for tools" in caplog.text
+    with pytest.raises(InputError, match="type 'image'"):
+        render_chat(model, [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}])
 
 
 def test_a_chat_template_cannot_leave_the_sandbox():

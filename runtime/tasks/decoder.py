@@ -1,0 +1,67 @@
+"""Runs a language model, and remembers which tokens its cache holds."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vkdelegate.runtime.program import Program
+from vkdelegate.runtime.tasks.sampling import Sampler
+from vkdelegate.runtime.vulkan.api import refuse_after_fork
+from vkdelegate.serialization.text_model import TextModel
+
+
+@dataclass
+class _Contents:
+    """They are in the cache for as long as the program's state has this version."""
+
+    tokens: list[int] = field(default_factory=list)
+    version: int | None = None
+
+
+_contents: weakref.WeakKeyDictionary[Program, _Contents] = weakref.WeakKeyDictionary()
+
+
+class Decoder:
+    """Continues one text. Others may use the program in between, and then what they displaced is read again."""
+
+    def __init__(self, program: Program, model: TextModel, prompt: list[int]) -> None:
+        self.reused = 0  # how many of the prompt's tokens were in the cache
+        self._program, self._model = program, model
+        self._contents = _contents.setdefault(program, _Contents())
+        self._chunk = program._largest_shapes("forward")[0][1]
+        self._text, self._length = np.zeros(model.context + 1, np.int64), len(prompt)
+        self._text[: len(prompt)] = prompt
+        self._version: int | None = None  # of the state after this decoder's last run
+
+    def next_token(self, sampler: Sampler) -> int:
+        refuse_after_fork()
+        with self._program._lock:
+            logits = self._read_text()
+        token = self._text[self._length] = sampler.pick(logits[0], self._text[: self._length])
+        self._length += 1
+        return token
+
+    def _read_text(self) -> Any:
+        state, contents = self._program._state, self._contents
+        if state.is_spoiled:
+            self._program.reset()
+        cached = self._length - 1 if state.version == self._version else self._usable_prefix()
+        if self._version is None:
+            self.reused = cached
+        for start in range(cached, self._length, self._chunk):
+            tokens = self._text[start : min(start + self._chunk, self._length)]
+            (logits,) = self._program.run(tokens[None], np.array([start]))
+            contents.tokens[start:] = tokens.tolist()
+            contents.version = state.version
+        self._version = state.version
+        return logits
+
+    def _usable_prefix(self) -> int:
+        """The last token is always run, for its logits. A recurrent state cannot go back, but only start again."""
+        held = self._contents.tokens if self._contents.version == self._program._state.version else []
+        most = min(len(held), self._length - 1)
+        differences = np.flatnonzero(self._text[:most] != held[:most])
+        shared = int(differences[0]) if len(differences) else most
+        return 0 if self._model.is_recurrent and shared < len(held) else shared

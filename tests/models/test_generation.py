@@ -1,0 +1,130 @@
+"""`generate` and `chat`, on a small random model."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from language_support import SMALL, byte_tokenizer, finished, greedy, random_model
+from support import command
+from vkdelegate.backend.exporter import write_program
+from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.runtime import InputError, generate, load
+from vkdelegate.tools.language_models import capture_language_model
+
+OWN_SAMPLING = {"temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("tiny"), byte_tokenizer()
+    torch.manual_seed(0)
+    model = random_model(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}, eos_token_id=256))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    transformers.GenerationConfig(do_sample=True, eos_token_id=256, **OWN_SAMPLING).save_pretrained(folder)
+    program, text_model = capture_language_model(str(folder), 64, "fp32")
+    write_program(program, folder / "lm.pte", VulkanPartitioner(targets=None), text_model.as_appendix())
+    return folder / "lm.pte", model, tokenizer
+
+
+@pytest.fixture(scope="module")
+def program(tiny):
+    with load(tiny[0]) as program:
+        yield program
+
+
+def test_generate_streams_the_greedy_text(tiny):
+    path, model, tokenizer = tiny
+    expected = greedy(model, tokenizer("héllo {{ 1 }}").input_ids, 30)
+    result = command("generate", path, "héllo {{ 1 }}", "--max-new-tokens", 30)
+    assert "tokens a second" in result.stderr
+    assert result.stdout.split() == tokenizer.decode(expected, skip_special_tokens=True).split()
+    with load(path) as program:
+        first, second = generate(program, "héllo {{ 1 }}", max_new_tokens=30), generate(program, "Hi", chat=True)
+        list(zip(first, second)), list(first), list(second)
+    assert first.tokens == expected
+    assert second.prompt_tokens == tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}]).input_ids
+    assert second.tokens == greedy(model, second.prompt_tokens, 65 - len(second.prompt_tokens))
+
+
+def test_a_generation_outlasts_whatever_else_changes_the_cache(tiny):
+    with load(tiny[0]) as program:
+        answer = generate(program, "héllo", max_new_tokens=30)
+        next(answer), program.reset(), next(answer), program.run([[7, 8]], [0]), list(answer)
+    assert answer.tokens == greedy(tiny[1], answer.prompt_tokens, 30)
+
+
+def test_sampling_and_bad_prompts(tiny):
+    def tokens(**options):
+        answer = generate(program, "abc", max_new_tokens=12, **options)
+        list(answer)
+        return answer.tokens
+
+    with load(tiny[0]) as program:
+        assert tokens(temperature=2, seed=1) == tokens(temperature=2, seed=1) != tokens(temperature=2, seed=2)
+        assert tokens(top_k=1) == tokens(top_p=1e-9) == tokens()
+        with pytest.raises(InputError, match="has 65 tokens, and the model's context is 64"):
+            generate(program, "x" * 65)
+        with pytest.raises(InputError, match="empty"):
+            generate(program, "")
+        with pytest.raises(InputError, match="out of range"):
+            program.run(np.ones((1, 5), int), np.array([60]))
+
+
+def test_a_second_turn_runs_only_its_new_tokens(tiny, program, monkeypatch):
+    first = finished(generate(program, "one two", max_new_tokens=6))
+    prompt, counts, run = [*first.prompt_tokens, *first.tokens, 5, 6, 7], [], program.run
+    monkeypatch.setattr(program, "run", lambda ids, *rest, **kw: counts.append(np.size(ids)) or run(ids, *rest, **kw))
+    second = finished(generate(program, prompt, max_new_tokens=3))
+    assert counts == [4, 1, 1] and second.cached_tokens == 12 and second.tokens == greedy(tiny[1], prompt, 3)
+    for again, cached in ((prompt, 15), (np.array([*prompt[:5], 9, 9]), 5)):
+        answer = finished(generate(program, again, max_new_tokens=3))
+        assert answer.cached_tokens == cached and answer.tokens == greedy(tiny[1], list(again), 3)
+    program.run([[1]], [0])
+    assert finished(generate(program, prompt, max_new_tokens=1)).cached_tokens == 0
+
+
+def test_it_says_why_it_finished(program):
+    whole = generate(program, "abc", max_new_tokens=30)
+    assert whole.finish_reason is None
+    text = "".join(whole)
+    stopped = generate(program, "abc", max_new_tokens=30, stop=["never", text[9:12]])
+    assert "".join(stopped) == text[: text.index(text[9:12])] and len(stopped.tokens) < 30
+    assert "".join(generate(program, "abc", max_new_tokens=30, stop=text[-2:] + "never")) == text
+    assert (whole.finish_reason, stopped.finish_reason) == ("length", "stop")
+    assert finished(generate(program, "x" * 62)).finish_reason == "context"
+    answers = (finished(generate(program, "abc", temperature=50, seed=seed)) for seed in range(50))
+    assert next(answer for answer in answers if 256 in answer.tokens).finish_reason == "end"
+
+
+def test_a_repetition_penalty_gives_the_text_of_transformers(tiny, program):
+    answer = finished(generate(program, "abc", max_new_tokens=50, repetition_penalty=1.8))
+    expected = tiny[1].generate(torch.tensor([answer.prompt_tokens]), max_new_tokens=50, repetition_penalty=1.8)
+    assert answer.tokens == expected[0, 3:].tolist() != greedy(tiny[1], answer.prompt_tokens, 50)
+
+
+def test_the_models_own_sampling_is_used_when_asked_for(program):
+    def tokens(**options):
+        return finished(generate(program, "abc", max_new_tokens=12, seed=3, **options)).tokens
+
+    assert tokens(model_sampling=True) == tokens(**OWN_SAMPLING, top_k=50) != tokens()
+    assert tokens(model_sampling=True, temperature=0, repetition_penalty=1) == tokens()
+
+
+@pytest.mark.parametrize(
+    "prompt,options,message",
+    [
+        ([3, 260], {}, "0 to 259, but the prompt has 260"),
+        ([[3, 4]], {}, "flat list"),
+        ([], {}, "empty"),
+        ([3], {"chat": True}, "token ids cannot"),
+        ("a", {"stop": [""]}, "not empty"),
+        ("a", {"min_p": 2}, "min_p"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"tools": [len]}, "JSON schemas"),
+    ],
+)
+def test_bad_arguments_are_named(program, prompt, options, message):
+    with pytest.raises(InputError, match=message):
+        generate(program, prompt, **options)
