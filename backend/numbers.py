@@ -61,6 +61,10 @@ def _is_runtime_number(node: object) -> bool:
     return is_float or node.target in _READS or any(map(_is_runtime_number, node.args))
 
 
+def _is_comparison(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.SymBool) and node.target in _ARITHMETIC
+
+
 def _can_convert(node: object) -> bool:
     if not isinstance(node, fx.Node) or not _is_runtime_number(node) or node.target in _READS:
         return True
@@ -83,7 +87,7 @@ class _Rewriter(Inserter):
             return number
         is_float = isinstance(example, float | torch.SymFloat)
         dtype = self._float if is_float else torch.bool if isinstance(example, bool | torch.SymBool) else torch.int64
-        if not _is_runtime_number(number):
+        if not _is_runtime_number(number) and not _is_comparison(number):
             return self.call(_aten.scalar_tensor.default, number, dtype=dtype)
         if number.target in _READS:
             at_read = Inserter(number)  # the model may write to the tensor afterwards
@@ -178,6 +182,8 @@ def numbers_to_tensors(program: ExportedProgram) -> ExportedProgram:
                 # So that only a partition reads the buffer, which can then stay on the GPU.
                 user.args = (Inserter(user).call(_aten.clone.default, *user.args),)
             overload, numbers = aten_overload(user), list(filter(_is_runtime_number, user.all_input_nodes))
+            if overload and overload.overloadpacket in _FILLS:
+                numbers = numbers or list(filter(_is_comparison, user.all_input_nodes))
             if not numbers or not all(map(_can_convert, numbers)):
                 continue
             if user.op == "output":

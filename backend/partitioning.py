@@ -13,18 +13,21 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.anchor import anchored, has_anchor, with_anchor
-from vkdelegate.backend.complex import split_complex
-from vkdelegate.backend.custom import CUSTOM_OPERATORS
-from vkdelegate.backend.edge_sizes import try_edge_sizes
-from vkdelegate.backend.examples import refuse_merged_inputs
+from vkdelegate.backend.control_flow.flattening import construct_around, has_control_flow
+from vkdelegate.backend.control_flow.operators import has_marks
 from vkdelegate.backend.guards import is_met_within_bounds, unseen_guards, with_guarded_inputs_in_use
-from vkdelegate.backend.linspace import truncate_linspace_ends
 from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
-from vkdelegate.backend.numbers import is_checked_on_the_device, numbers_to_tensors
+from vkdelegate.backend.numbers import is_checked_on_the_device
 from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.rewrites import (
+    check_trace,
+    decomposed,
+    kept_whole,
+    with_lowerable_operators,
+    with_own_operators,
+)
 from vkdelegate.backend.sampling import simplify_sampling
-from vkdelegate.backend.saved_guards import restore_saved_guards
 from vkdelegate.backend.scalars import pin_scalar_dtypes
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import buffers_left, make_mutations_explicit, tag_state
@@ -43,35 +46,12 @@ from vkdelegate.backend.translator import (
 )
 from vkdelegate.backend.typical_shapes import symbol_values
 from vkdelegate.compiler.ops.lowering import lower_node
-from vkdelegate.serialization.errors import UnsupportedError
+from vkdelegate.serialization.errors import ExportError, UnsupportedError
 
 _log = logging.getLogger("vkdelegate")
 
-# Decomposed, these would be slower, would overflow in half, or would compute with floats made from dynamic sizes.
-KEPT_WHOLE = (
-    torch.ops.aten.linear.default,
-    torch.ops.aten.bilinear.default,  # its decomposition is an operator that ExecuTorch has no kernel for
-    torch.ops.aten.scaled_dot_product_attention.default,
-    torch.ops.aten.rms_norm.default,
-    *(getattr(torch.ops.aten, f"upsample_{kind}").vec for kind in ("linear1d", "bicubic2d", "trilinear3d")),
-    *(getattr(torch.ops.aten, f"_upsample_nearest_exact{rank}d").vec for rank in (1, 2, 3)),
-)
-
-
 _BY_BOUNDS = "the bounds of a partition's input make it"
 _NOT_A_TENSOR = torch.SymInt | torch.SymFloat | torch.SymBool | None
-
-
-def kept_whole() -> list[torch._ops.OpOverload]:
-    return [*KEPT_WHOLE, *CUSTOM_OPERATORS]
-
-
-def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
-    """The checks and rewrites that must precede any decomposition, ExecuTorch's or PyTorch's own."""
-    refuse_merged_inputs(program)
-    restore_saved_guards(program)
-    try_edge_sizes(program)
-    return truncate_linspace_ends(numbers_to_tensors(split_complex(program)))
 
 
 @dataclass(frozen=True)
@@ -98,12 +78,28 @@ class BasePartitioner(Partitioner):
         return tuple(self._cpu_nodes)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = with_guarded_inputs_in_use(with_lowerable_operators(exported_program))
+        check_trace(exported_program)
+        program = with_guarded_inputs_in_use(self._as_delegable(exported_program))
         return with_anchor(make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program)))))
+
+    def _as_delegable(self, original: ExportedProgram) -> ExportedProgram:
+        """Control flow is delegated whole, or else left to ExecuTorch."""
+        own = with_own_operators(original)
+        program = with_lowerable_operators(own)
+        for node in () if own is original else decomposed(program).graph.nodes:
+            if (construct := construct_around(node)) and (reason := self.refusal(node)):
+                problem = f"{operator_name(node)} in a {construct} stays on the CPU, because {reason}"
+                if construct == "while_loop":
+                    raise ExportError(f"{problem}, and ExecuTorch has no such loop. Move it out of the loop")
+                _log.warning("ExecuTorch will run the model's control flow: %s", problem)
+                return with_lowerable_operators(original)
+        return program
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[torch._ops.OpOverload], Callable[[fx.Node], bool] | None]:
+        if has_control_flow(ep):
+            return [], None  # ExecuTorch fails on a body that has an operator which it was told to keep
         candidates = [node for node in ep.graph.nodes if aten_overload(node) in kept_whole()]
         kept = [op for op in kept_whole() if any(aten_overload(node) == op for node in candidates)]
         # A filter costs ExecuTorch another trace of the model, so it is given only when it would refuse a node.
@@ -146,9 +142,10 @@ class BasePartitioner(Partitioner):
             return self.refusal(source)
         try:
             if is_size_check(node):
-                if is_checked_on_the_device(node):
+                items_reach_the_host = not has_marks(node.graph)
+                if items_reach_the_host and is_checked_on_the_device(node):
                     return "its number comes from data"
-                if is_met_within_bounds(node) and self._hands_over(node):
+                if is_met_within_bounds(node) and items_reach_the_host and self._hands_over(node):
                     return _BY_BOUNDS
                 return None if all(map(is_size, node.all_input_nodes)) else "its condition is not one of sizes alone"
             if _is_step(node) and is_size(node):
@@ -158,7 +155,7 @@ class BasePartitioner(Partitioner):
                 return None
             if is_float_item(node) and len(node.users) == 1 and (user := next(iter(node.users))).op != "output":
                 return self.refusal(user)
-            if not is_data_check(node) and isinstance(node.meta.get("val"), _NOT_A_TENSOR):
+            if not (is_data_check(node) or _is_measured_item(node)) and isinstance(node.meta.get("val"), _NOT_A_TENSOR):
                 return "it works on a number that is not a size"
             count = len(lower_node(Translator().node(node)))
         except UnsupportedError as error:
@@ -189,6 +186,11 @@ class BasePartitioner(Partitioner):
             _log.warning("%s (%s%s) stays on the CPU: %s", node.name, node.op, place, node.reason)
 
 
+def _is_measured_item(node: fx.Node) -> bool:
+    """The runtime hands an integer from one partition to the next, but none can end inside a branch or a loop."""
+    return is_item(node) and isinstance(node.meta.get("val"), torch.SymInt) and has_marks(node.graph)
+
+
 def _is_step(node: fx.Node) -> bool:
     """Whether it is a number that no partition can take as an input."""
     return isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool | bool)
@@ -210,7 +212,7 @@ def _group(graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> dict[fx.Node, st
         shared_sizes = {
             node
             for node in delegated
-            if is_size(node) or is_size_check(node)
+            if is_size(node) or is_size_check(node) or _is_measured_item(node)
             if any(
                 user.op != "output" and (user not in delegated or departures[user] != departures[node])
                 for user in node.users

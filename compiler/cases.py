@@ -18,7 +18,7 @@ from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Graph
 from vkdelegate.serialization.plan import Case, Parameter
 from vkdelegate.serialization.substitution import substituted
-from vkdelegate.serialization.symbolic import Atom, Dim, Symbol, atoms, evaluate, upper
+from vkdelegate.serialization.symbolic import Atom, Dim, Symbol, atoms, evaluate, symbols_in, upper
 from vkdelegate.serialization.target import Target
 
 _MOST_EMPTY_CASES = 15  # every combination of four sizes
@@ -92,8 +92,7 @@ def _ladder(symbol: Symbol, steps: int) -> list[int]:
 
 def _samples(graph: Graph) -> list[Sample]:
     """The sizes at which kernels are ranked, the largest last."""
-    shaping = {atom for value in graph.values for size in value.shape for atom in atoms(size)}
-    symbols = [symbol for symbol in graph.symbols if symbol in shaping]
+    symbols = graph.shaping_symbols
     for steps in _STEPS_IN_AN_OCTAVE:
         ladders = [_ladder(symbol, steps) for symbol in symbols]
         if math.prod(map(len, ladders)) <= _MOST_SAMPLES:
@@ -106,7 +105,7 @@ def _samples(graph: Graph) -> list[Sample]:
 def _ranges(graph: Graph, target: Target, samples: Sequence[Sample]) -> Iterator[SizeCase]:
     """One for each set of thresholds that some sample is within."""
     found = dict.fromkeys(item for tensor in lower(graph).order for item in thresholds(tensor, target))
-    crossed = [item for item in found if item.limit < upper(item.size)]
+    crossed = [item for item in found if item.limit < upper(item.size) and symbols_in(item.size) <= graph.given_symbols]
     groups: dict[tuple[Threshold, ...], list[Sample]] = {}
     for sample in samples:
         groups.setdefault(tuple(x for x in crossed if evaluate(x.size, sample) <= x.limit), []).append(sample)

@@ -19,14 +19,16 @@ from vkdelegate.compiler.passes.forwarding import with_forwarded_rows
 from vkdelegate.compiler.passes.fusion import FusedKernel, fuse
 from vkdelegate.compiler.passes.inlining import Inliner
 from vkdelegate.compiler.passes.precision import HalfPolicy
+from vkdelegate.compiler.passes.scopes import Scopes
 from vkdelegate.compiler.passes.specializing import specialized
 from vkdelegate.compiler.passes.verifier import verify_stages, verify_tensors, verify_waves
+from vkdelegate.compiler.scheduling.loops import LoopSpan, timeline_of
 from vkdelegate.compiler.scheduling.memory import Hazards, schedule
 from vkdelegate.compiler.scheduling.placement import BufferTable, activations
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import MAX_ELEMENTS, Graph, Value
-from vkdelegate.serialization.plan import MOST_PUSHED, Alternative, Dispatch, Plan, Port, Shader
-from vkdelegate.serialization.symbolic import atoms, upper
+from vkdelegate.serialization.plan import MOST_PUSHED, Alternative, Dispatch, Loop, Measure, Plan, Port, Shader
+from vkdelegate.serialization.symbolic import symbols_in, upper
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.reflection import reflect
 from vkdelegate.shaders.toolchain import Progress, Toolchain
@@ -50,10 +52,11 @@ class Planner:
     def __init__(self, case: SizeCase, target: Target, taps: Sequence[Value] = ()) -> None:
         self.case, self.target, graph = case, target, case.graph
         self.lowered = specialized(lower(graph), case.sizes)
-        order = self.lowered.order
+        self._scopes = Scopes(self.lowered)
+        order = self._scopes.order
         verify_tensors(order)
         single = (tensor for tensor, node in self.lowered.origins.items() if node.is_single)
-        inliner = Inliner(order, HalfPolicy(graph.precision, order, single), target)
+        inliner = Inliner(self._scopes, HalfPolicy(graph.precision, order, single), target)
         self.storages = inliner.storages
         self.outputs: list[tuple[Value, Tensor]] = list(zip(graph.outputs, self.lowered.outputs))
         kernels = self._fuse(inliner)
@@ -62,7 +65,8 @@ class Planner:
             kernels = self._fuse(inliner)
         self._faults = tuple(dict.fromkeys(fault for kernel in kernels for fault in kernel.faults))
         self.setup_waves = schedule([kernel for kernel in kernels if kernel.root.is_constant])
-        self.waves = schedule([kernel for kernel in kernels if not kernel.root.is_constant])
+        self.timeline = timeline_of([kernel for kernel in kernels if not kernel.root.is_constant])
+        self.waves = self.timeline.waves
         verify_waves((*self.setup_waves, *self.waves), self.storages)
 
     def _fuse(self, inliner: Inliner) -> list[FusedKernel]:
@@ -78,13 +82,22 @@ class Planner:
         written = {write.tensor for kernel in kernels for write in kernel.writes}
         for tensor in (stage.tensor for stage in inliner.stages if stage.tensor not in written):
             self.storages[tensor] = replace(self.storages[tensor], dtype=tensor.dtype)
-        for value in (value for value in values if value in self.lowered.tensors):
+        for value in (value for value in values if self._can_be_shown(value)):
             shown = self.lowered.tensors[value].field
             tap = Pointwise(value.shape, value.dtype, shown, output_number=len(self.outputs), purpose=Purpose.TAP)
             for tensor in topological_order([tap], skip=known.__contains__):
                 inliner.visit(tensor)
                 known.add(tensor)
             self.outputs.append((value, tap))
+
+    def _can_be_shown(self, value: Value) -> bool:
+        """Not from inside a loop or a branch, nor with a size that the executor does not learn."""
+        tensor, unreported = self.lowered.tensors.get(value), self.lowered.measures.keys() - self.lowered.reports.keys()
+        return (
+            tensor is not None
+            and self._scopes.is_always_computed(tensor)
+            and unreported.isdisjoint(symbols_in(*value.shape))
+        )
 
     def jobs(self, waves: Sequence[Sequence[FusedKernel]]) -> Iterator[Job]:
         """The matmuls of a wave share the device in proportion to their arithmetic."""
@@ -107,9 +120,12 @@ class Planner:
         graph, target = self.case.graph, self.target
         images = Images(activations(self.waves) if graph.storage == "texture" else (), self.storages, target)
         # A size is pushed with each dispatch, which is quickest. A position may change in every run, so it is not.
-        shaping = {atom for value in graph.values for size in value.shape for atom in atoms(size)}
-        pushed = tuple(symbol for symbol in graph.symbols if symbol in shaping)[:MOST_PUSHED]
-        surroundings = Surroundings(self.storages, target, images, graph.symbols, pushed, self._faults)
+        depths = {loop.counter: depth for wave in self.waves for k in wave for depth, loop in enumerate(k.scope.loops)}
+        pushed = tuple(graph.shaping_symbols[: MOST_PUSHED - len(set(depths.values()))])
+        places = {symbol: place for place, symbol in enumerate(pushed)}
+        places.update({counter: len(pushed) + depth for counter, depth in depths.items()})
+        measures = self.lowered.measures
+        surroundings = Surroundings(self.storages, target, images, graph.symbols, places, self._faults, measures)
         # How an image is laid out depends on the variant that writes it, so then there can be only one.
         selector = Selector(
             self.case.sizes.samples[-1:] if graph.storage == "texture" else self.case.sizes.samples, choose
@@ -119,7 +135,7 @@ class Planner:
 
         table = BufferTable(self.storages, target, len(graph.symbols))
         setup_waves = [[k for k in wave if table.place_packed(k, rendered[k])] for wave in self.setup_waves]
-        table.place_activations(self.waves, images.layouts, self.case.sizes)
+        table.place_activations(self.timeline, images.layouts, self.case.sizes)
         kernels = (rendered[kernel] for wave in (*setup_waves, *self.waves) for kernel in wave)
         distinct = {(choice.source, kernel.kinds): choice for kernel in kernels for choice in kernel.choices}
         numbers = {key: number for number, key in enumerate(distinct)}
@@ -142,16 +158,24 @@ class Planner:
                 alternatives=tuple(others),
             )
 
-        def dispatches(waves: Sequence[Sequence[FusedKernel]]) -> tuple[Dispatch, ...]:
+        def dispatches(waves: Sequence[Sequence[FusedKernel]], spans: Sequence[LoopSpan] = ()) -> tuple[Dispatch, ...]:
             hazards = Hazards(table.whole)
             # A wave's barrier goes before its first kernel, whichever of them needs it.
-            barriers = [hazards.enter(wave) for wave in waves]
+            edges = {edge for span in spans for edge in (span.waves.start, span.waves.stop)}
+            barriers = [hazards.enter(wave, number in edges) for number, wave in enumerate(waves)]
             return tuple(dispatch(k, barrier and k is wave[0]) for wave, barrier in zip(waves, barriers) for k in wave)
 
         def port(value: Value, tensor: Tensor) -> Port:
             return Port(value.name, value.dtype, value.shape, value.equals, table.whole(tensor).buffer)
 
-        setup, runs = dispatches(setup_waves), dispatches(self.waves)
+        def loop(span: LoopSpan) -> Loop:
+            first, end = (sum(map(len, self.waves[:edge])) for edge in (span.waves.start, span.waves.stop))
+            steps = span.loop.steps if symbols_in(span.loop.steps) <= graph.given_symbols else upper(span.loop.steps)
+            return Loop(first, end, steps, table.whole(span.flag).buffer if span.flag else None)
+
+        setup, runs = dispatches(setup_waves), dispatches(self.waves, self.timeline.spans)
+        loops = tuple(map(loop, self.timeline.spans))
+        reported = tuple(Measure(symbol, table.whole(x).buffer) for symbol, x in self.lowered.reports.items())
         inputs = tuple(map(port, graph.inputs, self.lowered.inputs))
         outputs = tuple(port(*output) for output in self.outputs)
         binaries = toolchain.compile([source for source, _ in distinct], progress)
@@ -174,12 +198,14 @@ class Planner:
             shaders,
             setup,
             runs,
-            graph.conditions,
+            self.lowered.conditions_on_host,
             self._faults,
             changes_state=bool(self.lowered.updates),
             guard=self.case.sizes.guard,
             is_named=self.case.is_named,
             pushed=pushed,
+            loops=loops,
+            measures=reported,
         )
         return replace(plan, needs=_measured_needs(plan, target))
 

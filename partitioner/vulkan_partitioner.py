@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from vkdelegate.backend.control_flow.operators import is_mark
 from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import TargetNames, make_settings
@@ -59,7 +60,7 @@ class VulkanPartitioner(BasePartitioner):
         self._blocked_modules, self._allowed_modules = _names(nn_module_blocklist), _names(nn_module_allowlist)
 
     def refusal(self, node: fx.Node) -> str | None:
-        if not (node.target is operator.getitem or is_size(node) or is_size_check(node) or is_data_check(node)):
+        if not any(is_exempt(node) for is_exempt in (_is_getitem, is_size, is_size_check, is_data_check, is_mark)):
             operators, modules = set(_operators_of(node)), set(modules_of(node))
             modules |= _parts_of_class_names(node, (*(self._blocked_modules or ()), *(self._allowed_modules or ())))
             for kind, names, blocked, allowed in (
@@ -71,6 +72,10 @@ class VulkanPartitioner(BasePartitioner):
                 if allowed is not None and names.isdisjoint(allowed):
                     return f"its {kind} is not on the allow list"
         return super().refusal(node)
+
+
+def _is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
 
 
 def _names(entries: Iterable[object] | None) -> Collection[str] | None:

@@ -9,7 +9,7 @@ from vkdelegate.serialization import postfix
 from vkdelegate.serialization.conditions import Condition, decode_conditions, encode_conditions
 from vkdelegate.serialization.dtypes import BITS, DTYPES
 from vkdelegate.serialization.errors import FormatError, damaged
-from vkdelegate.serialization.symbolic import Dim, Expr, Shape, Symbol
+from vkdelegate.serialization.symbolic import Dim, Expr, Shape, Symbol, symbols_in
 from vkdelegate.serialization.tables import Record, schema
 
 GRAPH_VERSION = 2
@@ -77,6 +77,17 @@ class Graph:
     conditions: tuple[Condition, ...] = ()
     may_be_zero: tuple[Symbol, ...] = ()
     named_sizes: tuple[Mapping[Symbol, int], ...] = ()
+
+    @property
+    def given_symbols(self) -> frozenset[Symbol]:
+        """Those that follow from the inputs' shapes. The others depend on data."""
+        return symbols_in(*(size for value in self.inputs for size in (*value.shape, value.equals or 0)))
+
+    @property
+    def shaping_symbols(self) -> list[Symbol]:
+        """The given ones that are in a tensor's shape, as opposed to mere positions."""
+        shaping = self.given_symbols & symbols_in(*(size for value in self.values for size in value.shape))
+        return [symbol for symbol in self.symbols if symbol in shaping]
 
 
 class _Kind(IntEnum):

@@ -232,6 +232,10 @@ def atoms(value: Dim) -> frozenset[Atom]:
     return value.atoms if isinstance(value, Expr) else frozenset()
 
 
+def symbols_in(*values: Dim) -> frozenset[Symbol]:
+    return frozenset(atom for value in values for atom in atoms(value) if isinstance(atom, Symbol))
+
+
 def is_size(value: Dim) -> bool:
     return all(atom.is_size for monomial in terms(value) for atom in monomial)
 

@@ -84,6 +84,12 @@ def as_module(model):
     return model.eval() if isinstance(model, torch.nn.Module) else Function(model)
 
 
+def eager(model, inputs):
+    """By themselves, torch's branches and loops would compile their bodies."""
+    with torch.compiler.set_stance("force_eager"):
+        return model(*inputs)
+
+
 def _shapes_for(model, dynamic):
     return (tuple(dynamic),) if dynamic and isinstance(model, Function) else dynamic
 
@@ -102,7 +108,7 @@ def check_export(model, *inputs, precision="fp32", dynamic=None, also=()):
     for open_program in (load, load_stored):
         with open_program(data) as program:
             for arguments in (inputs, *also):
-                assert_matches(program.run(*map(to_numpy, arguments)), model(*arguments), TOLERANCE[precision])
+                assert_matches(program.run(*map(to_numpy, arguments)), eager(model, arguments), TOLERANCE[precision])
 
 
 @contextmanager
@@ -166,7 +172,7 @@ class Traced:
     def check(self, *also, target=None, choose=best_guess, tolerance=None):
         runs = (self.inputs, *also)
         for inputs, results in zip(runs, self.run(*runs, target=target, choose=choose)):
-            assert_matches(results, self.model(*inputs), tolerance or TOLERANCE[self.precision])
+            assert_matches(results, eager(self.model, inputs), tolerance or TOLERANCE[self.precision])
 
 
 def check_templates(model, *inputs, precision="fp32", dynamic=None, also=()):

@@ -1,6 +1,6 @@
 """The resources of one shader, and the device features that reaching them takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vkdelegate.compiler.codegen.images import ImageAccess, Images
@@ -29,8 +29,9 @@ class Surroundings(NamedTuple):
     target: Target
     images: Images
     symbols: Sequence[Symbol] = ()
-    pushed: Sequence[Symbol] = ()
+    pushed: Mapping[Symbol, int] = {}  # the place of each among the push constants
     faults: Sequence[str] = ()
+    measures: Mapping[Symbol, Tensor] = {}
 
 
 class Bindings:
@@ -40,7 +41,10 @@ class Bindings:
         self.features: set[str] = set()
         self.uses_longs = False
         self.pushed_numbers: set[int] = set()
-        self._storages, self.target, self._images, self._symbols, self._pushed, self._faults = surroundings
+        self.measured: dict[Symbol, str] = {}  # how to read each, in the order of their numbers
+        self._storages, self.target, self._images, self._symbols, self._pushed, self._faults, self._measures = (
+            surroundings
+        )
         self._written: set[Resource] = {*written, Role.FAULT}
         self._numbers: dict[Binding, int] = {}
         self._kinds: dict[Binding, str] = {}
@@ -70,8 +74,13 @@ class Bindings:
 
     def size(self, symbol: Symbol) -> str:
         if symbol in self._pushed:
-            self.pushed_numbers.add(number := self._pushed.index(symbol))
+            self.pushed_numbers.add(number := self._pushed[symbol])
             return f"pushed_size{number}"
+        if symbol in self._measures:
+            # In a branch that is not taken, the tensor may hold anything.
+            word = self.read(self._measures[symbol], "uint", "0")
+            self.measured[symbol] = f"clamp(int({word}), {symbol.low}, {symbol.high})"
+            return f"measured_size{list(self.measured).index(symbol)}"
         return f"{self._array(Binding(Role.SIZES), 'int')}[{self._symbols.index(symbol)}]"
 
     def fail(self, fault: str) -> str:

@@ -21,7 +21,7 @@ from vkdelegate.compiler.ir.expressions import (
 from vkdelegate.compiler.ir.layout import varies_by_lane, vector_access, without_lane
 from vkdelegate.compiler.ir.positions import Index, Mask, simplify_mask
 from vkdelegate.serialization.dtypes import BITS, INTEGERS
-from vkdelegate.serialization.symbolic import Atom, Dim, Expr, Minimum, Quotient, Symbol, lower
+from vkdelegate.serialization.symbolic import Atom, Dim, Expr, Minimum, Quotient, Symbol, lower, maximum
 from vkdelegate.shaders.dtypes import GLSL_TYPES, literal, pack_words
 from vkdelegate.shaders.operations import cast_spelling, spelling
 
@@ -220,7 +220,7 @@ class FunctionBody:
         if node.fault:
             statement = self._if(node.mask, f"if (!({is_inside})) {self._bindings.fail(node.fault)}")
             (self._loop if self._varies(node) else self._before).append(statement)
-        return f"{is_inside} ? int({value}) : {is_negative} ? 0 : {self._index(node.size - 1)}"
+        return f"{is_inside} ? int({value}) : {is_negative} ? 0 : {self._index(maximum(node.size - 1, 0))}"
 
     def _load(self, load: Load) -> str:
         word, part = self._locate(load)

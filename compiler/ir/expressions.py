@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -243,15 +243,23 @@ class Purpose(Enum):
     OUTPUT = auto()
     TAP = auto()  # an output that only observes: it is computed from what is stored anyway, in a kernel of its own
     CHECK = auto()  # nothing reads it, but it may fail the run
+    REPORT = auto()  # an int32 for the executor
     UPDATE = auto()  # it is written over the tensor's `state`
 
     @property
     def is_result(self) -> bool:
-        return self in (Purpose.OUTPUT, Purpose.TAP, Purpose.CHECK, Purpose.UPDATE)
+        return self in (Purpose.OUTPUT, Purpose.TAP, Purpose.CHECK, Purpose.REPORT, Purpose.UPDATE)
 
     @property
     def is_kept(self) -> bool:
         return self is Purpose.KEPT or self.is_result
+
+
+class Slot(NamedTuple):
+    """A place along the first axis of one of a loop's arrays."""
+
+    array: Tensor
+    number: Dim
 
 
 class InternedRecord(type):
@@ -271,6 +279,12 @@ class Tensor(metaclass=InternedRecord):
     _: KW_ONLY
     purpose: Purpose = Purpose.VALUE
     state: Value | None = None
+    slot: Slot | None = None
+
+    @property
+    def home(self) -> Tensor:
+        """The tensor whose memory it is in."""
+        return self.slot.array if self.slot else self
 
     @property
     def rank(self) -> int:

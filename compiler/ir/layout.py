@@ -11,6 +11,7 @@ from vkdelegate.compiler.ir.expressions import (
     Load,
     Scalar,
     Select,
+    Slot,
     Tensor,
     cast,
     indices_of,
@@ -31,18 +32,25 @@ class Storage:
     shape: Shape
     dtype: str
     order: tuple[int, ...]
+    slot: Slot | None = None
+
+    @property
+    def elements(self) -> Dim:
+        """Of the memory that it is in."""
+        return self.slot.array.numel if self.slot else product(self.shape)
 
     @cached_property
     def size(self) -> int:
         """Bytes at the symbols' upper bounds."""
-        return self.bytes_for(upper(product(self.shape)))
+        return self.bytes_for(upper(self.elements))
 
     def bytes_for(self, elements: int) -> int:
         """In whole 16-byte vectors."""
         return max(-(-elements * BITS[self.dtype] // 128), 1) * 16
 
     def address(self, index: Sequence[Dim]) -> Dim:
-        return flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+        within = flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+        return self.slot.number * product(self.shape) + within if self.slot else within
 
 
 Storages = Mapping[Tensor, Storage]

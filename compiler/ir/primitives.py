@@ -1,6 +1,6 @@
 """The primitives that every operator lowers to."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -33,6 +33,7 @@ class Pointwise(Tensor):
     values: Field
     quantization: Quantization | None = None
     output_number: int = 0
+    measured_size: Dim | None = None  # a size that has this one value in a run
 
     @property
     def is_plain(self) -> bool:
@@ -225,7 +226,11 @@ def seen_through(values: Field) -> Load | None:
     return body if isinstance(body, Load) else None
 
 
-def topological_order(roots: Iterable[Tensor], skip: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:
+def topological_order(
+    roots: Iterable[Tensor],
+    skip: Callable[[Tensor], bool] = lambda _: False,
+    inputs_of: Callable[[Tensor], Sequence[Tensor]] = lambda tensor: tensor.inputs,
+) -> list[Tensor]:
     order: list[Tensor] = []
     seen: set[Tensor] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -236,5 +241,5 @@ def topological_order(roots: Iterable[Tensor], skip: Callable[[Tensor], bool] = 
         elif tensor not in seen and not skip(tensor):
             seen.add(tensor)
             stack.append((tensor, True))
-            stack.extend((source, False) for source in reversed(tensor.inputs))
+            stack.extend((source, False) for source in reversed(inputs_of(tensor)))
     return order

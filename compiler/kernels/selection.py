@@ -10,7 +10,7 @@ from vkdelegate.compiler.ir.primitives import Attention, Matmul, Norm, Pointwise
 from vkdelegate.compiler.kernels.families import candidates
 from vkdelegate.compiler.kernels.family import Costs, Job
 from vkdelegate.compiler.passes.sizes import Sample
-from vkdelegate.serialization.symbolic import Dim, Shape, evaluate, product
+from vkdelegate.serialization.symbolic import Dim, Shape, evaluate, product, symbols_in
 from vkdelegate.serialization.tuning import Winners
 from vkdelegate.shaders.variants import Variant
 
@@ -95,7 +95,8 @@ class Selector:
 
     def select(self, job: Job) -> list[Selected]:
         """The first whose guard holds is to be used, and the last has none. There are none if no variant is legal."""
-        measures = tuple(_measures(job.kernel.primitive))
+        # The executor chooses before the run, so it cannot go by a size that depends on data.
+        measures = tuple(x for x in _measures(job.kernel.primitive) if symbols_in(x) <= self._samples[-1].keys())
         costs_at_largest = candidates(replace(job, sample=self._samples[-1]))
         if not measures or not costs_at_largest:
             return [Selected(self._choose(job, list(costs_at_largest)), ())] if costs_at_largest else []

@@ -4,6 +4,7 @@ from vkdelegate.compiler.ops import (  # noqa: F401
     assertions,
     attention,
     bags,
+    control,
     convolution,
     creation,
     distances,

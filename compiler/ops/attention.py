@@ -13,6 +13,7 @@ from vkdelegate.compiler.ops.common import (
     aligned_rows,
     compute_dtype,
     convert,
+    may_be_empty,
     move_axis,
     padded_rows,
     read,
@@ -60,7 +61,7 @@ def attend(
     bias = mask and _by_head(pointwise((*leading, queries, keys), bias_at), leading)
     q, k, v = (_by_head(x, leading) for x in (aligned_rows(query), _readable_rows(key), _readable_rows(value)))
     is_small = all(isinstance(n, int) and 0 < n <= MAX_HEAD_SIZE for n in (query.shape[-1], size))
-    if dtype != "float32" or not is_small or not 0 < upper(keys) <= MAX_KEYS:
+    if dtype != "float32" or not is_small or not 0 < upper(keys) <= MAX_KEYS or may_be_empty(keys):
         values = _by_head(aligned_rows(move_axis(value, -1, -2)), leading)
         return reshape(_from_matmuls(q, k, values, bias, sinks, scoring, offset), out)
 

@@ -8,7 +8,18 @@ from vkdelegate.compiler.ir.operations import identity, select
 from vkdelegate.compiler.ir.positions import flatten, unflatten, within
 from vkdelegate.compiler.ir.primitives import Reduce, Threshold, either, field, for_purpose, pointwise, row_alignment
 from vkdelegate.serialization.dtypes import FLOATS, INTEGERS, ITEMSIZE
-from vkdelegate.serialization.symbolic import Dim, Expr, Shape, ceil_div, exact_divide, product, upper
+from vkdelegate.serialization.symbolic import (
+    Dim,
+    Expr,
+    Shape,
+    ceil_div,
+    exact_divide,
+    lower,
+    maximum,
+    product,
+    symbols_in,
+    upper,
+)
 
 Input: TypeAlias = Tensor | Number | Expr
 At: TypeAlias = tuple[Dim, ...]
@@ -112,11 +123,18 @@ def padded(x: Tensor, at: Sequence[Dim], fill: Scalar | Number = 0) -> Scalar:
     return select((c for i, size in zip(at, x.shape) for c in within(i, size)), x[at], fill)
 
 
+def may_be_empty(size: Dim) -> bool:
+    """In a run. Only a size from data can: one of an input has its own plan for 0."""
+    return any(symbol.low < 1 for symbol in symbols_in(size)) and lower(size) < 1
+
+
 def padded_rows(x: Tensor) -> Field:
     """`x` with its last axis padded by zeros to whole vectors."""
     length, multiple = x.shape[-1], row_alignment(x)
     if exact_divide(length, multiple) is None:
         length = ceil_div(length, multiple) * multiple
+    if may_be_empty(length):
+        length = maximum(length // multiple, 1) * multiple
     return field((*x.shape[:-1], length), lambda at: select([x.shape[-1] - 1 - at[-1]], x[at], 0))
 
 

@@ -1,6 +1,6 @@
 """Lowers a graph's nodes to primitives. An operator is supported exactly when this succeeds."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,13 @@ from vkdelegate.compiler.ir.primitives import Pointwise, Scatter, Source, for_pu
 from vkdelegate.compiler.ops.common import convert, expand, full
 from vkdelegate.compiler.ops.custom import lower_custom
 from vkdelegate.compiler.ops.in_place import IN_PLACE
-from vkdelegate.compiler.ops.registry import reason_for_missing
+from vkdelegate.compiler.ops.measures import Measures, is_measure
+from vkdelegate.compiler.ops.registry import TAKES_ALL_RESULTS, reason_for_missing
 from vkdelegate.compiler.ops.rms_norms import with_rms_norms
+from vkdelegate.serialization.conditions import Condition
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, Argument, Graph, Node, Value
+from vkdelegate.serialization.symbolic import Dim, Symbol, symbols_in
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,20 @@ class Lowered:
     states: tuple[Source, ...]
     tensors: dict[Value, Tensor]
     origins: dict[Tensor, Node]
+    measures: dict[Symbol, Tensor]  # where kernels find each size that depends on data
+    reports: Mapping[Symbol, Tensor]  # and where the executor finds those that shape an output
+    conditions_on_host: tuple[Condition, ...]
+    margins_on_device: tuple[Dim, ...]
 
     @property
     def order(self) -> list[Tensor]:
         """Every tensor that a run touches, each after those that it reads."""
-        return topological_order((*self.inputs, *self.states, *self.results))
+        return topological_order((*self.inputs, *self.states, *self.measures.values(), *self.results))
 
     @property
     def results(self) -> tuple[Tensor, ...]:
         """All that a run must compute."""
-        return (*self.outputs, *self.updates, *self.checks)
+        return (*self.outputs, *self.updates, *self.checks, *self.reports.values())
 
 
 def source(value: Value) -> Source:
@@ -44,7 +51,10 @@ def source(value: Value) -> Source:
 def lower_node(
     node: Node, tensor_of: Callable[[Value], Tensor] = source, writable: Collection[Tensor] = ()
 ) -> list[Tensor]:
-    """The node's results, or the first few. Raises `UnsupportedError`, with the reason, if it has no lowering."""
+    """The node's results, or the first few, and then any measures.
+
+    Raises `UnsupportedError`, with the reason, if it has no lowering.
+    """
     if node.op not in ops.LOWERINGS and CUSTOM_VARIANTS not in node.arguments:
         raise UnsupportedError(reason_for_missing(node.op))
 
@@ -60,9 +70,9 @@ def lower_node(
         return lower_custom(node, dict(zip(node.arguments, arguments)))
     if node.op in IN_PLACE and arguments[0] in writable and (scattered := IN_PLACE[node.op](*arguments)):
         return [scattered]
-    lowered = ops.LOWERINGS[node.op](node.results[0], *arguments)
+    lowered = ops.LOWERINGS[node.op](node.results if node.op in TAKES_ALL_RESULTS else node.results[0], *arguments)
     tensors = [lowered] if isinstance(lowered, Tensor) else lowered
-    return [_conform(tensor, result) for tensor, result in zip(tensors, node.results)]
+    return [*map(_conform, tensors, node.results), *filter(is_measure, tensors)]
 
 
 def _conform(tensor: Tensor, declared: Value) -> Tensor:
@@ -82,7 +92,7 @@ def lower(graph: Graph) -> Lowered:
     writable = set(states.values())
     while True:
         lowered = _lower(graph, states, writable)
-        used = topological_order(lowered.results)
+        used = topological_order((*lowered.measures.values(), *lowered.results))
         scattered = {tensor: states[tensor.state] for tensor in used if isinstance(tensor, Scatter) and tensor.state}
         conflicts = {old for new, old in scattered.items() if new not in lowered.updates or old in used}
         if not conflicts:
@@ -95,9 +105,11 @@ def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tenso
     tensors.update({value: source(value) for value in graph.inputs})
     tensors.update(states)
     origins: dict[Tensor, Node] = {}
+    measures = Measures(graph.given_symbols, graph.conditions)
     for node in graph.nodes:
         try:
             results = lower_node(node, tensors.__getitem__, writable)
+            results += [new for tensor in filter(is_measure, results) for new in measures.note(tensor)]
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot run {node.op} ({node.module_path}): {error}. Upgrade vkdelegate") from error
         tensors.update(zip(node.results, results))
@@ -118,4 +130,18 @@ def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tenso
     outputs = tuple(output(number, value) for number, value in enumerate(graph.outputs))
     inputs = tuple(tensors[value] for value in graph.inputs)
     checks = tuple(tensor for tensor in origins if tensor.purpose is Purpose.CHECK)
-    return Lowered(inputs, outputs, updates, checks, tuple(states.values()), tensors, origins)
+    shaping = symbols_in(*(size for value in graph.outputs for size in value.shape))
+    reports = {s: for_purpose(Purpose.REPORT, x.field) for s, x in measures.definitions.items() if s in shaping}
+    return Lowered(
+        inputs,
+        outputs,
+        updates,
+        checks,
+        tuple(states.values()),
+        tensors,
+        origins,
+        measures.definitions,
+        reports,
+        tuple(measures.conditions_on_host),
+        tuple(measures.margins_on_device),
+    )

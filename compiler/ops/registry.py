@@ -13,6 +13,8 @@ AnyLowering = TypeVar("AnyLowering", bound=Lowering)
 LOWERINGS: dict[str, Lowering] = {}
 # These take a tensor of rank 0, the result of `item()`, wherever their schema has a number.
 TAKES_ITEMS: set[str] = set()
+# These get the values of all their results in place of the first.
+TAKES_ALL_RESULTS: set[str] = set()
 
 # Why operators whose names hold these words have no lowering. This only words the refusal.
 _REASONS = {
@@ -28,7 +30,9 @@ def reason_for_missing(op: str) -> str:
     return next(found, "there is no lowering for this operator")
 
 
-def lowers(*names: str, takes_items: bool = False) -> Callable[[AnyLowering], AnyLowering]:
+def lowers(
+    *names: str, takes_items: bool = False, takes_all_results: bool = False
+) -> Callable[[AnyLowering], AnyLowering]:
     """Register for operators such as "relu" (the default ATen overload), "add.Tensor" or "library::op"."""
 
     def register(lowering: AnyLowering) -> AnyLowering:
@@ -38,6 +42,8 @@ def lowers(*names: str, takes_items: bool = False) -> Callable[[AnyLowering], An
             LOWERINGS[overload] = lowering
             if takes_items:
                 TAKES_ITEMS.add(overload)
+            if takes_all_results:
+                TAKES_ALL_RESULTS.add(overload)
         return lowering
 
     return register

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast
-from vkdelegate.compiler.ir.operations import select
-from vkdelegate.compiler.ir.positions import unflatten, within
+from vkdelegate.compiler.ir.operations import lookup, select
+from vkdelegate.compiler.ir.positions import simplify_mask, unflatten, within
 from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops import common
 from vkdelegate.compiler.ops.common import At, Input, padded, read, replaced
+from vkdelegate.compiler.ops.measures import measure
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim, lower, maximum, minimum, total, upper
+from vkdelegate.serialization.symbolic import Dim, lower, maximum, minimum, symbols_in, total, upper
 
 # A wider concatenation becomes a tree, whose branches can be stored if the device is short of bindings.
 _MAX_PIECES = 4
@@ -24,9 +25,15 @@ def views(*names: str) -> tuple[str, ...]:
 
 
 @lowers(*views("view", "alias", "detach", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"))
-@lowers("clone", "dim_order_ops::_clone_dim_order", "lift_fresh_copy", "_local_scalar_dense")
+@lowers("clone", "dim_order_ops::_clone_dim_order", "lift_fresh_copy")
 def reshape(out: Value, x: Tensor, *_: object) -> Tensor:
     return common.reshape(x, out.shape)
+
+
+@lowers("_local_scalar_dense")
+def item(out: Value, x: Tensor) -> list[Tensor]:
+    number = common.convert(common.reshape(x, ()), out.dtype)
+    return [number] if out.equals is None else [number, measure(out.equals, number[()])]
 
 
 @lowers(*views("permute"))
@@ -72,7 +79,12 @@ def select_(out: Value, x: Tensor, dim: int, index: Dim) -> Tensor:
     dim %= x.rank
     if x.shape[dim] == 0:
         raise UnsupportedError("it selects from an empty axis")
-    return pointwise(out.shape, lambda at: x[(*at[:dim], _from_start(index, x.shape[dim]), *at[dim:])])
+    place = _from_start(index, x.shape[dim])
+    if any(symbol.low < 1 for symbol in symbols_in(index, x.shape[dim])) and simplify_mask(within(place, x.shape[dim])):
+        # No guard of the trace covers a number from data.
+        place = lookup(cast(place, "int32"), x.shape[dim])
+        return pointwise(out.shape, lambda at: x.checked((*at[:dim], place, *at[dim:])))
+    return pointwise(out.shape, lambda at: x[(*at[:dim], place, *at[dim:])])
 
 
 @lowers(*views("split_with_sizes"))

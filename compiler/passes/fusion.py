@@ -19,11 +19,13 @@ from vkdelegate.compiler.ir.expressions import (
     walk,
 )
 from vkdelegate.compiler.ir.layout import Storages, bindings_for, turned_axes
+from vkdelegate.compiler.ir.loops import SlotContents
 from vkdelegate.compiler.ir.positions import axes, bind_axes, flatten, unflatten
 from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, Scatter
 from vkdelegate.compiler.passes.few_rows import has_few_rows
 from vkdelegate.compiler.passes.inlining import RESERVED_BINDINGS, Stage
 from vkdelegate.compiler.passes.inversion import invert
+from vkdelegate.compiler.passes.scopes import Scope
 from vkdelegate.serialization.symbolic import Dim
 from vkdelegate.serialization.target import Target
 
@@ -45,6 +47,11 @@ class FusedKernel:
     writes: tuple[Write, ...]
     members: tuple[Stage, ...]  # those and every stage of the epilogue
     turned_axes: tuple[int, int] | None = None  # of a pointwise that is read along one and written along the other
+    awaited: tuple[Tensor, ...] = ()  # see Stage
+
+    @property
+    def scope(self) -> Scope:
+        return self.root.scope
 
     @property
     def root(self) -> Stage:
@@ -74,7 +81,7 @@ class FusedKernel:
     def reads(self) -> tuple[Tensor, ...]:
         addresses = [self.primitive.addresses] if isinstance(self.primitive, Scatter) else []
         epilogue = (load.tensor for load in loads(*(write.value for write in self.writes)))
-        return tuple(dict.fromkeys((*tensors_read((*self.operands, *addresses)), *epilogue)))
+        return tuple(dict.fromkeys((*tensors_read((*self.operands, *addresses)), *epilogue, *self.awaited)))
 
 
 def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[FusedKernel]:
@@ -83,7 +90,7 @@ def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[Fu
     producer: dict[Tensor, int] = {}
     for number, stage in enumerate(_by_depth(stages)):
         # Everything else that the stage reads is ready before its latest producer, so no cycle can form.
-        inputs = sorted({producer[t] for t in stage.primitive.inputs if t in producer})
+        inputs = sorted({producer[t] for t in stage.inputs if t in producer})
         pair = len(inputs) > 1 and _paired(kernels, *inputs[-2:])
         if pair and (fused := _join(pair, stage, storages, target)):
             del kernels[inputs[-2]]
@@ -106,7 +113,7 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
     """Constants first, then by the number of primitives upstream, so that a join lands on the longer branch."""
     depth: dict[Tensor, int] = {}
     for stage in stages:
-        upstream = max((depth.get(tensor, 0) for tensor in stage.primitive.inputs), default=0)
+        upstream = max((depth.get(tensor, 0) for tensor in stage.inputs), default=0)
         depth[stage.tensor] = 0 if stage.is_constant else upstream + (not isinstance(stage.tensor, Pointwise))
     return sorted(stages, key=lambda stage: (not stage.is_constant, depth[stage.tensor]))
 
@@ -119,7 +126,7 @@ def _start(stage: Stage, storages: Storages) -> FusedKernel:
     elif isinstance(primitive, Pointwise):
         turned = None if stage.is_constant else turned_axes(primitive.values, storages[stage.tensor], storages)
         value = value if turned else primitive.values.body
-    return FusedKernel((stage,), (Write(stage.tensor, index, value),), (stage,), turned)
+    return FusedKernel((stage,), (Write(stage.tensor, index, value),), (stage,), turned, stage.awaited)
 
 
 def _paired(kernels: dict[int, FusedKernel], earlier: int, later: int) -> FusedKernel | None:
@@ -131,25 +138,32 @@ def _paired(kernels: dict[int, FusedKernel], earlier: int, later: int) -> FusedK
         or len(first.stages + second.stages) > 2
     ):
         return None
-    is_alike = replace(a, b=b.b) is b and first.root.is_constant == second.root.is_constant
+    is_alike = replace(a, b=b.b) is b and _run_together(first.root, second.root)
     between = (kernel for number, kernel in kernels.items() if earlier < number <= later)
     results = {write.tensor for write in first.writes}
     if not is_alike or any(results.intersection(k.reads) for k in between):
         return None
     moved = (replace(write, value=rewrite(write.value, result_part=1)) for write in second.writes)
-    return FusedKernel((first.root, second.root), (*first.writes, *moved), first.members + second.members)
+    members, awaited = first.members + second.members, first.awaited + second.awaited
+    return FusedKernel((first.root, second.root), (*first.writes, *moved), members, awaited=awaited)
+
+
+def _run_together(a: Stage, b: Stage) -> bool:
+    return (a.is_constant, a.scope) == (b.is_constant, b.scope)
 
 
 def _join(kernel: FusedKernel, stage: Stage, storages: Storages, target: Target) -> FusedKernel | None:
     tensor, primitive = stage.tensor, stage.primitive
-    stands_alone = tensor.purpose in (Purpose.UPDATE, Purpose.TAP) or isinstance(kernel.primitive, Scatter)
+    stands_alone = tensor.purpose in (Purpose.UPDATE, Purpose.TAP) or isinstance(
+        kernel.primitive, Scatter | SlotContents
+    )
     if not isinstance(primitive, Pointwise) or stands_alone:
         return None
     written = {write.tensor: write for write in kernel.writes}
     inner = [load for load in loads(primitive.values.body) if load.tensor in written]
-    if stage.is_constant != kernel.root.is_constant or any(
-        load.mask or load.children or load.tensor.numel != tensor.numel for load in inner
-    ):
+    if not _run_together(stage, kernel.root) or not written.keys().isdisjoint(stage.awaited):
+        return None
+    if any(load.mask or load.children or load.tensor.numel != tensor.numel for load in inner):
         return None
 
     def flat(source: Tensor, index: Sequence[Dim]) -> Dim:
@@ -169,7 +183,8 @@ def _join(kernel: FusedKernel, stage: Stage, storages: Storages, target: Target)
         return written[load.tensor].value if load.tensor in written else load
 
     value = rewrite(primitive.values.body, positions, on_load=forward)
-    fused = replace(kernel, writes=(*kernel.writes, Write(tensor, index, value)), members=(*kernel.members, stage))
+    writes, members = (*kernel.writes, Write(tensor, index, value)), (*kernel.members, stage)
+    fused = replace(kernel, writes=writes, members=members, awaited=kernel.awaited + stage.awaited)
     bindings = bindings_for((*fused.reads, *(write.tensor for write in fused.writes)), storages, target)
     fits = bindings + RESERVED_BINDINGS <= target.max_bindings and fused.epilogue_nodes <= _MAX_EPILOGUE_NODES
     return fused if fits else None

@@ -23,6 +23,7 @@ from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
 from vkdelegate.compiler.ir.primitives import Pointwise, Reduce, Scatter, Source, for_purpose, row_alignment
 from vkdelegate.compiler.passes.decoding import codes_of, with_codes_in_rows
 from vkdelegate.compiler.passes.precision import HalfPolicy
+from vkdelegate.compiler.passes.scopes import ALWAYS, Scope, Scopes
 from vkdelegate.serialization.symbolic import Dim, Shape, atoms, has_32_bit_terms, product, upper
 from vkdelegate.serialization.target import Target
 
@@ -40,6 +41,12 @@ class Stage:
     primitive: Tensor  # the same values, from operands that read only stored tensors
     is_constant: bool
     allows_half: bool
+    scope: Scope = ALWAYS
+    awaited: tuple[Tensor, ...] = ()  # beside its operands, such as the sizes from data that it uses
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return (*self.primitive.inputs, *self.awaited)
 
     @property
     def walked(self) -> Shape:
@@ -63,7 +70,8 @@ def _is_modest(index: Dim) -> bool:
 class Inliner:
     """Visits the tensors of a topological order."""
 
-    def __init__(self, order: Sequence[Tensor], policy: HalfPolicy, target: Target) -> None:
+    def __init__(self, scopes: Scopes, policy: HalfPolicy, target: Target) -> None:
+        order, self._scopes = scopes.order, scopes
         self.stages: list[Stage] = []
         self.storages: dict[Tensor, Storage] = {}
         self._inlined: dict[Tensor, Field] = {}
@@ -102,7 +110,8 @@ class Inliner:
                     reads[load.tensor] += 1
                     is_broadcast = upper(product(item.shape)) > upper(load.tensor.numel)
                     in_every_run = load.tensor in self._constants and reader not in self._constants
-                    if passes_on or is_broadcast or in_every_run:
+                    in_every_step = len(self._scopes[reader].loops) > len(self._scopes[load.tensor].loops)
+                    if passes_on or is_broadcast or in_every_run or in_every_step:
                         repeated.add(load.tensor)
         return repeated
 
@@ -144,7 +153,8 @@ class Inliner:
             closed = tensor.with_operands(lambda item: Field(item.shape, rewrite(item.body, on_load=expand)))
             widths = {t: bindings(t, *tensors_read([self._inlined[t]])) for t in tensor.inputs if t in self._inlined}
             widths = {t: width for t, width in widths.items() if width > 2 * bindings(t)}
-            if not widths or bindings(tensor, *closed.inputs) + RESERVED_BINDINGS <= self._target.max_bindings:
+            bound = (tensor, *closed.inputs, *self._scopes.of_stage(tensor, closed)[1])
+            if not widths or bindings(*bound) + RESERVED_BINDINGS <= self._target.max_bindings:
                 return closed
             widest = max(widths, key=widths.__getitem__)
             self._store(widest, for_purpose(widest.purpose, self._inlined.pop(widest)))
@@ -171,10 +181,14 @@ class Inliner:
         if isinstance(closed, Pointwise | Reduce) and tensor.purpose is Purpose.VALUE:
             order = tuple(axis for axis in natural_order(closed.values, self.storages) if axis < tensor.rank)
         dtype = self._policy.stored_dtype(tensor, closed)
-        self.storages[tensor] = Storage(tensor.shape, "int4" if self._holds_nibbles(closed) else dtype, order)
+        self.storages[tensor] = Storage(
+            tensor.shape, "int4" if self._holds_nibbles(closed) else dtype, order, tensor.slot
+        )
         if not isinstance(tensor, Source) and tensor.numel != 0:
             allows_half = self._policy.allows_half_operands(tensor, closed)
-            self.stages.append(Stage(tensor, closed, tensor in self._constants, allows_half))
+            is_constant = tensor in self._constants
+            when = () if is_constant else self._scopes.of_stage(tensor, closed)
+            self.stages.append(Stage(tensor, closed, is_constant, allows_half, *when))
 
     def _holds_nibbles(self, closed: Tensor) -> bool:
         if not isinstance(closed, Pointwise) or closed.purpose is not Purpose.ROWS:

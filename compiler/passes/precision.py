@@ -21,6 +21,7 @@ from vkdelegate.compiler.ir.expressions import (
     loads,
     tensors_read,
 )
+from vkdelegate.compiler.ir.loops import SlotContents
 from vkdelegate.compiler.ir.primitives import Attention, Matmul, Pointwise, Reduce, Scan, Source
 from vkdelegate.compiler.passes.uses import Uses, is_arithmetic, multiplied
 from vkdelegate.serialization.dtypes import FLOATS, HALF_MAX
@@ -64,6 +65,10 @@ class HalfPolicy:
                 self._precise.add(tensor)
                 self._offsets.add(tensor)
             return data.dtype if data else tensor.dtype
+        if isinstance(tensor, SlotContents) and not tensor.is_final:
+            self._precise.add(tensor)  # like an input, since what the steps will make of it is yet to be seen
+            self._offsets.add(tensor)
+            return tensor.dtype
         if tensor in self._kept_single:
             self._huge.add(tensor)
             return tensor.dtype

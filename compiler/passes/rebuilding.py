@@ -1,6 +1,6 @@
 """Replaces tensors throughout a lowered graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from vkdelegate.compiler.ir.expressions import Field, Load, Scalar, Tensor, rewrite
@@ -28,7 +28,7 @@ def rebuilt(lowered: Lowered, rule: Callable[[Tensor], Tensor]) -> Lowered:
                 made = topological_order([tensor], skip=lambda known: known in origins or isinstance(known, Source))
                 origins.update(dict.fromkeys(made, origins[old]))
 
-    def each(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def each(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
         return tuple(new.get(tensor, tensor) for tensor in tensors)
 
     return replace(
@@ -38,4 +38,6 @@ def rebuilt(lowered: Lowered, rule: Callable[[Tensor], Tensor]) -> Lowered:
         checks=each(lowered.checks),
         tensors={value: new.get(tensor, tensor) for value, tensor in lowered.tensors.items()},
         origins=origins,
+        measures=dict(zip(lowered.measures, each(lowered.measures.values()))),
+        reports=dict(zip(lowered.reports, each(lowered.reports.values()))),
     )

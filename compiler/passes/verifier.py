@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from vkdelegate.compiler.ir.expressions import Tensor, loads
 from vkdelegate.compiler.ir.layout import Storages
+from vkdelegate.compiler.ir.loops import SlotContents
 from vkdelegate.compiler.ir.positions import bind_axes
 from vkdelegate.compiler.ir.primitives import Either, Pointwise, Source
 from vkdelegate.compiler.passes.fusion import FusedKernel
@@ -45,7 +46,7 @@ def verify_stages(stages: Iterable[Stage], storages: Storages) -> None:
 
 
 def verify_waves(waves: Iterable[Sequence[FusedKernel]], storages: Storages) -> None:
-    ready: set[Tensor] = {tensor for tensor in storages if isinstance(tensor, Source)}
+    ready: set[Tensor] = {tensor for tensor in storages if isinstance(tensor, Source | SlotContents)}
     for wave in waves if _is_enabled() else ():
         for kernel in wave:
             assert ready.issuperset(kernel.reads), f"{kernel.root.tensor} runs before what it reads"

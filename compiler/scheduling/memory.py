@@ -51,14 +51,23 @@ def _move_siblings(earlier: list[FusedKernel], later: list[FusedKernel]) -> None
             earlier.append(kernel)
 
 
-def lifetimes(waves: Sequence[Sequence[FusedKernel]], tensors: Container[Tensor]) -> dict[Tensor, range]:
-    """The waves from each tensor's write to its last read, in the order of the writes."""
+def lifetimes(
+    waves: Sequence[Sequence[FusedKernel]], tensors: Container[Tensor], loops: Sequence[range] = ()
+) -> dict[Tensor, range]:
+    """The waves from each tensor's write to its last read, in the order of the writes.
+
+    What enters or leaves one of the `loops` lives through all of it.
+    """
     lives: dict[Tensor, range] = {}
     for number, wave in enumerate(waves):
         for kernel in wave:
-            for tensor in (*kernel.reads, *(write.tensor for write in kernel.writes)):
+            for tensor in (*(read.home for read in kernel.reads), *(write.tensor.home for write in kernel.writes)):
                 if tensor in tensors:
                     lives[tensor] = range(lives[tensor].start if tensor in lives else number, number + 1)
+    for loop in loops:
+        for tensor, life in lives.items():
+            if (life.start in loop) != (life[-1] in loop):
+                lives[tensor] = range(min(life.start, loop.start), max(life.stop, loop.stop))
     return lives
 
 
@@ -89,11 +98,11 @@ class Hazards:
         self._written: dict[int, list[Range]] = {}
         self._may_have_failed = False
 
-    def enter(self, wave: Sequence[FusedKernel]) -> bool:
+    def enter(self, wave: Sequence[FusedKernel], always_waits: bool = False) -> bool:
         """Note what the wave touches, and say whether it must wait for those before it."""
         reads = [self._range_of(tensor) for kernel in wave for tensor in kernel.reads]
         writes = [self._range_of(write.tensor) for kernel in wave for write in kernel.writes]
-        needs_barrier = _overlap((*reads, *writes), self._written) or _overlap(writes, self._read)
+        needs_barrier = always_waits or _overlap((*reads, *writes), self._written) or _overlap(writes, self._read)
         # State is written only once every earlier check has passed.
         needs_barrier |= self._may_have_failed and any(kernel.primitive.state for kernel in wave)
         if needs_barrier:

@@ -12,10 +12,10 @@ from vkdelegate.compiler.ir.primitives import Source
 from vkdelegate.compiler.kernels.rendering import RenderedKernel
 from vkdelegate.compiler.passes.fusion import FusedKernel
 from vkdelegate.compiler.passes.sizes import SizeRange
+from vkdelegate.compiler.scheduling.loops import Timeline
 from vkdelegate.compiler.scheduling.memory import allocate, lifetimes
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT, FAULT_BYTES, Buffer, Range, Role
-from vkdelegate.serialization.symbolic import product
 from vkdelegate.serialization.target import Target
 
 _OUTPUTS = (Purpose.OUTPUT, Purpose.TAP)
@@ -31,6 +31,7 @@ class BufferTable:
         self._packed: dict[str, Range] = {}
 
     def whole(self, resource: Resource) -> Range:
+        resource = resource if isinstance(resource, Role) else resource.home
         if resource not in self._ranges:
             if isinstance(resource, Role):
                 placed = self._new(Buffer(resource, 4 * self._symbol_count if resource == Role.SIZES else FAULT_BYTES))
@@ -40,6 +41,8 @@ class BufferTable:
                 placed = self._new(Buffer(_SOURCE_ROLES[resource.kind], self._storages[resource].size, key, name))
             elif resource.state:
                 placed = self.whole(self._states[resource.state])
+            elif resource.purpose is Purpose.REPORT:
+                placed = self._new(Buffer(Role.REPORT, self._storages[resource].size))
             else:
                 assert resource.purpose in _OUTPUTS
                 placed = self._new(Buffer(Role.OUTPUT, self._storages[resource].size))
@@ -63,15 +66,14 @@ class BufferTable:
             self._ranges[write.tensor] = self._packed[key]
         return len(self.buffers) > known
 
-    def place_activations(
-        self, waves: Sequence[Sequence[FusedKernel]], images: Mapping[Tensor, ImageLayout], runs: SizeRange
-    ) -> None:
+    def place_activations(self, timeline: Timeline, images: Mapping[Tensor, ImageLayout], runs: SizeRange) -> None:
         def size_of(storage: Storage) -> int:
             is_paged = pages(storage.size, self._target) > 1  # and then every page is bound
-            return storage.size if is_paged else storage.bytes_for(runs.most(product(storage.shape)))
+            return storage.size if is_paged else storage.bytes_for(runs.most(storage.elements))
 
-        lives = lifetimes(waves, activations(waves))
-        sizes = {tensor: size_of(self._storages[tensor]) for tensor in lives if tensor not in images}
+        lives = lifetimes(timeline.waves, activations(timeline.waves), [span.waves for span in timeline.spans])
+        by_home = {tensor.home: storage for tensor, storage in self._storages.items()}
+        sizes = {tensor: size_of(by_home[tensor]) for tensor in lives if tensor not in images}
         arena_bytes = self._target.max_allocation // BINDING_ALIGNMENT * BINDING_ALIGNMENT
         arenas: dict[int, dict[Tensor, int]] = defaultdict(dict)
         for tensor, offset in allocate({tensor: lives[tensor] for tensor in sizes}, sizes, arena_bytes).items():
@@ -104,4 +106,4 @@ class BufferTable:
 
 def activations(waves: Sequence[Sequence[FusedKernel]]) -> set[Tensor]:
     written = (write.tensor for wave in waves for kernel in wave for write in kernel.writes)
-    return {tensor for tensor in written if tensor.purpose not in _OUTPUTS and not tensor.state}
+    return {tensor.home for tensor in written if tensor.purpose not in (*_OUTPUTS, Purpose.REPORT) and not tensor.state}

@@ -53,6 +53,9 @@ layout(push_constant) uniform Pushed {
 {{ declaration }}
 {% endfor %}
 
+{% for _ in measured %}
+int measured_size{{ loop.index0 }};
+{% endfor %}
 {% for name, value in constants.items() %}
 #define {{ name }} ({{ value }})
 {% endfor %}
@@ -73,5 +76,11 @@ layout(push_constant) uniform Pushed {
 
 void main() {
   const int group = first_group + int(gl_WorkGroupID.x);
+{% for size in measured %}
+  measured_size{{ loop.index0 }} = {{ size }};
+{% endfor %}
+{% if has_work %}
+  if (!({{ has_work }})) return;
+{% endif %}
 {% block main %}{% endblock %}
 }

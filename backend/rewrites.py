@@ -1,0 +1,61 @@
+"""What is done to a program before it is decomposed, and what is not decomposed at all."""
+
+import torch
+from torch.export import ExportedProgram
+
+from vkdelegate.backend.complex import split_complex
+from vkdelegate.backend.control_flow.flattening import flatten_control_flow
+from vkdelegate.backend.custom import CUSTOM_OPERATORS
+from vkdelegate.backend.edge_sizes import try_edge_sizes
+from vkdelegate.backend.examples import refuse_merged_inputs
+from vkdelegate.backend.linspace import truncate_linspace_ends
+from vkdelegate.backend.numbers import numbers_to_tensors
+from vkdelegate.backend.retracing import without_cpu_libraries
+from vkdelegate.backend.saved_guards import restore_saved_guards
+from vkdelegate.compiler.ops import LOWERINGS
+
+# Decomposed, these would be slower, would overflow in half, or would compute with floats made from dynamic sizes.
+KEPT_WHOLE = (
+    torch.ops.aten.linear.default,
+    torch.ops.aten.bilinear.default,  # its decomposition is an operator that ExecuTorch has no kernel for
+    torch.ops.aten.scaled_dot_product_attention.default,
+    torch.ops.aten.rms_norm.default,
+    *(getattr(torch.ops.aten, f"upsample_{kind}").vec for kind in ("linear1d", "bicubic2d", "trilinear3d")),
+    *(getattr(torch.ops.aten, f"_upsample_nearest_exact{rank}d").vec for rank in (1, 2, 3)),
+)
+
+
+def kept_whole() -> list[torch._ops.OpOverload]:
+    return [*KEPT_WHOLE, *CUSTOM_OPERATORS]
+
+
+def check_trace(program: ExportedProgram) -> None:
+    refuse_merged_inputs(program)
+    restore_saved_guards(program)
+    try_edge_sizes(program)
+
+
+def with_own_operators(program: ExportedProgram) -> ExportedProgram:
+    """A copy, if anything changes. ExecuTorch has no kernels for these, so they have to be delegated."""
+    return flatten_control_flow(program)
+
+
+def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
+    return truncate_linspace_ends(numbers_to_tensors(split_complex(program)))
+
+
+@without_cpu_libraries()
+def decomposed(program: ExportedProgram) -> ExportedProgram:
+    """As ExecuTorch would, but without its slower passes."""
+    table = torch.export.default_decompositions()
+    # ExecuTorch keeps torchao's operators whole by itself.
+    affine = (
+        op for node in program.graph.nodes if str(op := node.target).startswith("torchao.") and str(op) in LOWERINGS
+    )
+    for op in (*kept_whole(), *affine):
+        table.pop(op, None)
+    program = program.run_decompositions(table)
+    for node in list(program.graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)
+    return program
