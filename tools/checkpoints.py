@@ -1,7 +1,7 @@
 """Loads a Hugging Face checkpoint, and makes sure that what is exported is what it holds."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from vkdelegate.serialization.errors import ExportError
 
 _log = logging.getLogger("vkdelegate")
 _NAMES_SHOWN = 4
+_TRAINING_COUNTER = "num_batches_tracked"
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,9 @@ class Checkpoint:
     missing: Collection[str]  # weights that transformers made up
     left_over: Collection[str]  # weights that the model has no place for
 
-    def check_use(self, program: ExportedProgram, exported: torch.nn.Module) -> None:
+    def check_use(self, programs: ExportedProgram | Mapping[str, ExportedProgram], exported: torch.nn.Module) -> None:
         """`exported` is the model, or the part of it that the user was told of."""
-        targets, tensors = program.graph_signature.inputs_to_parameters, program.state_dict
-        used = {id(tensors[targets[node.name]]) for node in program.graph.nodes if node.name in targets and node.users}
+        used = set().union(*map(_used_weights, programs.values() if isinstance(programs, Mapping) else [programs]))
         weights = dict(self.model.named_parameters(remove_duplicate=False))
         if made_up := [name for name in self.missing if id(weights.get(name)) in used]:
             raise ExportError(
@@ -34,8 +34,13 @@ class Checkpoint:
             )
         unread = set(map(id, exported.parameters())) - used
         idle = [name for name, weight in weights.items() if id(weight) in unread and name not in self.missing]
-        if unused := [*self.left_over, *idle]:
+        if unused := [name for name in (*self.left_over, *idle) if not name.endswith(_TRAINING_COUNTER)]:
             _log.warning("The export does not use these weights of %s: %s", self.name, _listed(unused))
+
+
+def _used_weights(program: ExportedProgram) -> set[int]:
+    targets, tensors = program.graph_signature.inputs_to_parameters, program.state_dict
+    return {id(tensors[targets[node.name]]) for node in program.graph.nodes if node.name in targets and node.users}
 
 
 def _listed(names: Collection[str]) -> str:

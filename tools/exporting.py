@@ -3,7 +3,7 @@
 import importlib.util
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.exporter import check_destination, write_program
+from vkdelegate.backend.modules import as_names
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.quantizer import Recipe, quantize_program
 from vkdelegate.backend.settings import Settings
@@ -21,7 +22,7 @@ from vkdelegate.shaders.toolchain import Progress
 @dataclass(frozen=True)
 class Request:
     source: str
-    generates_text: bool
+    task: str | None
     batch: int | None
     length: int | None
     recipe: Recipe | None
@@ -60,15 +61,24 @@ def import_files(paths: Sequence[Path]) -> list[ModuleType]:
     return modules
 
 
+def _capture_task(request: Request, settings: Settings) -> tuple[ExportedProgram, dict[str, bytes], Settings]:
+    from vkdelegate.tools.tasks.choice import CAPTURES
+    from vkdelegate.tools.tasks.task import TaskRequest
+
+    captured = CAPTURES[str(request.task)](TaskRequest(request.source, request.batch, request.length, settings.precision))
+    settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
+    return captured.methods["forward"], captured.model.as_appendix(), settings
+
+
 def export_source(request: Request, output: Path, settings: Settings, progress: Progress) -> None:
     check_destination(output, request.source)
     source, appendix = request.source, {}
     if source.lower().endswith(".pt2") or Path(source).is_file():
         progress("Reading the program", 0, 0)
         exported = load_pt2(Path(source))
-        if request.batch or request.length or request.generates_text:
+        if request.batch or request.length or request.task:
             raise ExportError("a .pt2 file has its inputs and shapes already. Leave out --batch, --length and --task")
-    elif request.generates_text:
+    elif request.task == "text-generation":
         if request.batch not in (None, 1):
             raise ExportError("a language model generates one sequence at a time. Leave out --batch")
         progress("Loading and tracing the model", 0, 0)
@@ -76,6 +86,9 @@ def export_source(request: Request, output: Path, settings: Settings, progress: 
 
         exported, text_model = capture_language_model(source, request.length, settings.precision)
         appendix = text_model.as_appendix()
+    elif request.task:
+        progress("Loading, tracing and checking the model", 0, 0)
+        exported, appendix, settings = _capture_task(request, settings)
     else:
         progress("Loading and tracing the model", 0, 0)
         from vkdelegate.tools.pretrained import capture_pretrained

@@ -17,8 +17,8 @@ _DEFAULT_LONGEST_TEXT = 512
 _DEFAULT_SAMPLES = 16000
 
 
-class _TensorOutputs(torch.nn.Module):
-    """Takes the inputs by position, and returns a plain tuple without caches."""
+class NamedInputs(torch.nn.Module):
+    """Takes by position what `model` takes by name. Of transformers' outputs, it returns the tensors as a tuple."""
 
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
@@ -27,8 +27,11 @@ class _TensorOutputs(torch.nn.Module):
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         signature = inspect.Signature(parameters)
 
-        def forward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-            outputs = self.model(**signature.bind(*args, **kwargs).arguments, return_dict=True)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            inputs = signature.bind(*args, **kwargs).arguments
+            if not isinstance(self.model, transformers.PreTrainedModel):
+                return self.model(**inputs)
+            outputs = self.model(**inputs, return_dict=True)
             return tuple(value for value in outputs.values() if isinstance(value, torch.Tensor))
 
         forward.__signature__ = signature  # type: ignore[attr-defined]
@@ -85,6 +88,6 @@ def capture_pretrained(name: str, batch: int, length: int | None) -> ExportedPro
         dynamic |= {1: Dim("length", min=1, max=longest)} if longest > 1 else {}
     else:
         inputs = {model.main_input_name: torch.zeros(min(batch, 2), *_signal_shape(name, model, length))}
-    program = capture(_TensorOutputs(model, list(inputs)), inputs.values(), None, [dynamic] * len(inputs))
+    program = capture(NamedInputs(model, list(inputs)), inputs.values(), None, [dynamic] * len(inputs))
     checkpoint.check_use(program, model)
     return program

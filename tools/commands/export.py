@@ -8,6 +8,7 @@ import typer
 
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.serialization.task_model import task_of
 from vkdelegate.tools import console
 from vkdelegate.tools.commands import common
 from vkdelegate.tools.summary import MethodSummary
@@ -17,6 +18,10 @@ _ONE_TOKEN = {"": [1, 1]}
 
 class Task(str, Enum):
     TEXT_GENERATION = "text-generation"
+    SENTENCE_EMBEDDING = "sentence-embedding"
+    TEXT_CLASSIFICATION = "text-classification"
+    IMAGE_CLASSIFICATION = "image-classification"
+    OBJECT_DETECTION = "object-detection"
 
 
 class RecipeChoice(str, Enum):
@@ -29,10 +34,10 @@ def export(
     source: Annotated[str, typer.Argument(help="A torch.export .pt2 file, or a Hugging Face model's name or folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
     precision: common.Precision = common.PrecisionChoice.FP32,
-    task: Annotated[Task | None, typer.Option(help="Export a causal model with its cache and tokenizer.")] = None,
+    task: Annotated[Task | None, typer.Option(help="Put all that this task needs in the file.")] = None,
     quantize: Annotated[RecipeChoice | None, typer.Option(help="For the linear and embedding layers.")] = None,
     keep_fp32: common.KeepFp32 = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="The largest batch; 1 by default.")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="The largest batch; 1 unless a task picks one.")] = None,
     length: Annotated[
         int | None, typer.Option(min=1, help="The most tokens, an image's side or a sound's length.")
     ] = None,
@@ -53,9 +58,9 @@ def export(
 
         import_files(plugins or ())
         kind = common.storage_kind(storage) or "buffer"
-        shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task is not None)]
+        shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task is Task.TEXT_GENERATION)]
         settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or (), shapes)
-        request = Request(source, task is not None, batch, length, quantize.value if quantize else None)
+        request = Request(source, task.value if task else None, batch, length, quantize.value if quantize else None)
         export_source(request, output, settings, progress)
     _report_file(ProgramFile(output), as_json, is_brief=True)
 
@@ -76,10 +81,13 @@ def inspect(model: common.Model, as_json: common.Json = False) -> None:
 def _report_file(file: ProgramFile, as_json: bool, is_brief: bool) -> None:
     methods = [MethodSummary(file, name) for name in file.methods]
     weight_bytes = sum(map(len, file.named_data.values()))
+    task = task_of(file)
     if as_json:
         sizes = {"file": file.name, "file_bytes": len(file.data), "weight_bytes": weight_bytes}
-        console.print_json({**sizes, "methods": [method.as_json() for method in methods]})
+        console.print_json({**sizes, "task": task, "methods": [method.as_json() for method in methods]})
         return
     console.say(f"{file.name}: {len(file.data) / 1e6:.1f} MB, of which {weight_bytes / 1e6:.1f} MB are weights")
+    if task:
+        console.say(f"Its task is {task}, which `vkdelegate predict` runs")
     for method in methods:
         console.say(*method.lines(lists_operators=not is_brief))
