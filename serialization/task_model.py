@@ -33,6 +33,33 @@ class Framing:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """The generation settings of an encoder-decoder."""
+
+    context: int  # the most tokens of an answer, with those that open it
+    new_tokens: int  # the limit where a call gives none
+    start_token: int
+    stop_tokens: list[int]
+    shortest: int  # no stop token comes before this length
+    forced_first: int | None
+    forced_last: list[int]  # one of them ends an answer that reaches its limit
+    suppressed: list[int]
+    suppressed_first: list[int]
+    unrepeated_ngram: int  # no run of this many tokens comes twice; 0 allows any
+    repetition_penalty: float
+
+
+@dataclass(frozen=True)
+class Spectrogram:
+    """In samples, but for `frames`."""
+
+    rate: int
+    hop: int
+    margin: int  # half of a frame
+    frames: int  # of a window, which is what the encoder hears at once
+
+
+@dataclass(frozen=True)
 class TaskModel:
     task: ClassVar[str]  # as --task names it
 
@@ -71,11 +98,51 @@ class DetectionModel(TaskModel):
     smallest_side: int  # after resizing
 
 
+@dataclass(frozen=True)
+class TextToTextModel(TaskModel):
+    task = "text2text-generation"
+    tokenization: Tokenization
+    decoding: Decoding
+    prefix: str  # goes before each text
+    tidies_spaces: bool  # before punctuation
+
+
+@dataclass(frozen=True)
+class WindowedSpeechModel(TaskModel):
+    """An encoder-decoder that writes times as tokens, as Whisper does."""
+
+    task = "automatic-speech-recognition"
+    tokenizer: str  # a tokenizer.json
+    decoding: Decoding
+    spectrogram: Spectrogram
+    frames_in_a_tick: int  # a tick is the step from one timestamp to the next
+    no_timestamps_token: int  # the timestamps follow it
+    latest_first_tick: int | None
+    languages: dict[str, int]  # each by its name, and then by its code
+    tasks: dict[str, int]
+    language_token: int | None  # None detects it
+    task_token: int | None
+
+
+@dataclass(frozen=True)
+class CtcSpeechModel(TaskModel):
+    task = "automatic-speech-recognition"
+    rate: int
+    shortest: int  # these three are in samples
+    longest: int
+    hop: int
+    letters: list[str]  # each token's text; the blank has none
+    tidies_spaces: bool
+
+
 _ENTRIES: dict[type[TaskModel], str] = {
     EmbeddingModel: "sentence-embedding",
     TextClassModel: "text-classification",
     ImageClassModel: "image-classification",
     DetectionModel: "object-detection",
+    TextToTextModel: "text2text-generation",
+    WindowedSpeechModel: "windowed-speech",
+    CtcSpeechModel: "ctc-speech",
 }
 
 

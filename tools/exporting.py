@@ -2,7 +2,7 @@
 
 import importlib.util
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -61,18 +61,23 @@ def import_files(paths: Sequence[Path]) -> list[ModuleType]:
     return modules
 
 
-def _capture_task(request: Request, settings: Settings) -> tuple[ExportedProgram, dict[str, bytes], Settings]:
+def _capture_task(
+    request: Request, settings: Settings
+) -> tuple[Mapping[str, ExportedProgram], dict[str, bytes], Settings]:
     from vkdelegate.tools.tasks.choice import CAPTURES
     from vkdelegate.tools.tasks.task import TaskRequest
 
-    captured = CAPTURES[str(request.task)](TaskRequest(request.source, request.batch, request.length, settings.precision))
+    captured = CAPTURES[str(request.task)](
+        TaskRequest(request.source, request.batch, request.length, settings.precision)
+    )
     settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
-    return captured.methods["forward"], captured.model.as_appendix(), settings
+    return captured.methods, captured.model.as_appendix(), settings
 
 
 def export_source(request: Request, output: Path, settings: Settings, progress: Progress) -> None:
     check_destination(output, request.source)
     source, appendix = request.source, {}
+    exported: ExportedProgram | Mapping[str, ExportedProgram]
     if source.lower().endswith(".pt2") or Path(source).is_file():
         progress("Reading the program", 0, 0)
         exported = load_pt2(Path(source))
@@ -96,6 +101,7 @@ def export_source(request: Request, output: Path, settings: Settings, progress: 
         exported = capture_pretrained(source, request.batch or 1, request.length)
     if request.recipe:
         progress("Quantizing", 0, 0)
-        quantize_program(exported, request.recipe)
+        for program in exported.values() if isinstance(exported, Mapping) else [exported]:
+            quantize_program(program, request.recipe)
     progress("Lowering to Vulkan", 0, 0)
     write_program(exported, output, BasePartitioner(settings), appendix)

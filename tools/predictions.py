@@ -32,7 +32,9 @@ def _rows(answer: Any) -> Iterator[dict[str, Any]]:
     elif "box" in answer:
         yield {"label": answer["label"], "score": answer["score"], **answer["box"]}
     else:
-        times = {key: None if at is None else f"{at:.2f}" for key, at in zip(("start", "end"), answer.get("timestamp", ()))}
+        times = {
+            key: None if at is None else f"{at:.2f}" for key, at in zip(("start", "end"), answer.get("timestamp", ()))
+        }
         others = {key: value for key, value in answer.items() if key != "timestamp"}
         yield times | {key: value.strip() if isinstance(value, str) else value for key, value in others.items()}
 

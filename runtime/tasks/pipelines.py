@@ -5,9 +5,12 @@ from typing import Any
 
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.runtime.tasks.classification import ImageClassifier, TextClassifier
+from vkdelegate.runtime.tasks.ctc_speech import CtcTranscriber
 from vkdelegate.runtime.tasks.detection import Detector
 from vkdelegate.runtime.tasks.embedding import Embedder
 from vkdelegate.runtime.tasks.task import no_progress
+from vkdelegate.runtime.tasks.text_to_text import TextToText
+from vkdelegate.runtime.tasks.windowed_speech import WindowedTranscriber
 from vkdelegate.runtime.vulkan.api import refuse_after_fork
 from vkdelegate.serialization import task_model
 from vkdelegate.serialization.errors import InputError
@@ -19,6 +22,9 @@ _TASKS: dict[type[task_model.TaskModel], Any] = {
     task_model.TextClassModel: TextClassifier,
     task_model.ImageClassModel: ImageClassifier,
     task_model.DetectionModel: Detector,
+    task_model.TextToTextModel: TextToText,
+    task_model.WindowedSpeechModel: WindowedTranscriber,
+    task_model.CtcSpeechModel: CtcTranscriber,
 }
 
 
@@ -33,6 +39,9 @@ class Pipeline:
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """What `transformers.pipeline` gives for one input, or for a list of them."""
+        options |= options.pop("generate_kwargs", None) or {}
+        if options.pop("num_beams", 1) != 1 or options.pop("do_sample", False):
+            raise InputError("a pipeline takes the likeliest token at each step. Leave out num_beams and do_sample")
         if unknown := [name for name in options if name not in self._options]:
             raise InputError(f"this model has no option '{unknown[0]}'. Its options are: {', '.join(self._options)}")
         refuse_after_fork()

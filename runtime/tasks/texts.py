@@ -1,6 +1,7 @@
 """Turns texts of any lengths into batches of tokens."""
 
 import logging
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ Text = str | tuple[str, str]
 _log = logging.getLogger("vkdelegate")
 _LENGTH_STEP = 8  # a run at a new size records its commands, so batches come in few lengths
 _TEXTS_AT_ONCE = 4096  # bounds the memory that tokens take
+_SPACED_PUNCTUATION = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re))| (') ")
 
 
 def load_tokenizer(source: str, cuts: bool = False) -> Any:
@@ -40,6 +42,11 @@ def as_text(given: Any) -> str:
     if not isinstance(given, str):
         raise InputError(f"the model takes text, but got {type(given).__name__}. Give a string, or a list of them")
     return given.encode(errors="replace").decode()
+
+
+def tidied(text: str) -> str:
+    """For tokenizers with transformers' `clean_up_tokenization_spaces`."""
+    return _SPACED_PUNCTUATION.sub(r"\1", text)
 
 
 def as_list(inputs: Any) -> list[Any]:

@@ -18,6 +18,8 @@ _ONE_TOKEN = {"": [1, 1]}
 
 class Task(str, Enum):
     TEXT_GENERATION = "text-generation"
+    TEXT_TO_TEXT = "text2text-generation"
+    SPEECH_RECOGNITION = "automatic-speech-recognition"
     SENTENCE_EMBEDDING = "sentence-embedding"
     TEXT_CLASSIFICATION = "text-classification"
     IMAGE_CLASSIFICATION = "image-classification"

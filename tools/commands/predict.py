@@ -21,13 +21,18 @@ from vkdelegate.tools.predictions import draw_boxes, image_format, print_answers
 def predict(
     model: common.Model,
     inputs: Annotated[
-        list[str], typer.Argument(help="Texts, or files of photos or sound. '-' stands for the lines of standard input.")
+        list[str],
+        typer.Argument(help="Texts, or files of photos or sound. '-' stands for the lines of standard input."),
     ],
     query: Annotated[str | None, typer.Option(help="Classify each text as the second of a pair, after this.")] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="How many labels to give.")] = None,
     prompt_name: Annotated[str | None, typer.Option(help="Put this prompt of an embedding model first.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The score that an object must exceed.")] = None,
     draw: Annotated[Path | None, typer.Option(help="Write the photo with its boxes to this file.")] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="Give the times of phrases or words.")] = False,
+    language: Annotated[str | None, typer.Option(help="The spoken language; detected by default.")] = None,
+    translate: Annotated[bool, typer.Option("--translate", help="Translate speech into English.")] = False,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="For a text, or a window of sound.")] = None,
     device: common.Device = None,
     profile: common.Profile = None,
     compiler: common.Compiler = None,
@@ -46,7 +51,15 @@ def predict(
         common.check_output(draw, model, *names)
         image_format(draw)
     items: list[Any] = names if query is None else [{"text": query, "text_pair": name} for name in names]
-    options = {"top_k": top_k, "prompt_name": prompt_name, "threshold": threshold}
+    options = {
+        "top_k": top_k,
+        "prompt_name": prompt_name,
+        "threshold": threshold,
+        "return_timestamps": timestamps or None,
+        "language": language,
+        "task": "translate" if translate else None,
+        "max_new_tokens": max_new_tokens,
+    }
     given = {name: value for name, value in options.items() if value is not None}
     is_single = len(items) == 1 and "-" not in inputs
     with (

@@ -49,7 +49,9 @@ class _UnitLength(torch.nn.Module):
 
 
 class _SentenceEncoder(torch.nn.Module):
-    def __init__(self, model: Any, poolings: Sequence[str], steps: Sequence[torch.nn.Module], width: int | None) -> None:
+    def __init__(
+        self, model: Any, poolings: Sequence[str], steps: Sequence[torch.nn.Module], width: int | None
+    ) -> None:
         super().__init__()
         self.model, self.steps = model, torch.nn.Sequential(*steps)
         self._poolings, self._width = poolings, width
@@ -92,7 +94,9 @@ def _dense(name: str, folder: str) -> torch.nn.Module:
     activation = getattr(torch.nn, function.rpartition(".")[2], None) if function.startswith("torch.nn.") else None
     is_plain = not config.get("use_residual") and config.get("module_input_name") in (None, "sentence_embedding")
     if not weights or not activation or not is_plain:
-        raise ExportError(f"{folder} of {name} is not a linear layer in model.safetensors with one of torch's activations")
+        raise ExportError(
+            f"{folder} of {name} is not a linear layer in model.safetensors with one of torch's activations"
+        )
     linear = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
     torch.nn.ModuleDict({"linear": linear}).load_state_dict(safetensors.torch.load_file(weights))
     return torch.nn.Sequential(linear, activation())

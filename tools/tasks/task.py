@@ -53,6 +53,11 @@ def labels_of(config: Any) -> list[str]:
     return [str(config.id2label[number]) for number in range(config.num_labels)]
 
 
+def trial_sound(length: int) -> Array:
+    """Noise that swells, which has every frequency at many levels."""
+    return (np.random.default_rng(0).standard_normal(length) * np.geomspace(1e-3, 0.3, length)).astype(np.float32)
+
+
 def run_of(methods: Mapping[str, ExportedProgram]) -> Run:
     """Runs traces as `Program.run` runs a file, so that checking one needs no Vulkan device."""
     modules = {name: program.module(check_guards=False) for name, program in methods.items()}
