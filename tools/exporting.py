@@ -2,7 +2,7 @@
 
 import importlib.util
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -13,10 +13,13 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.exporter import check_destination, write_program
 from vkdelegate.backend.modules import as_names
 from vkdelegate.backend.partitioning import BasePartitioner
+from vkdelegate.backend.progress import report, reporting_to
 from vkdelegate.backend.quantizer import Recipe, quantize_program
 from vkdelegate.backend.settings import Settings
 from vkdelegate.serialization.errors import ExportError, InputError, VkDelegateError
+from vkdelegate.serialization.graph import Precision
 from vkdelegate.shaders.toolchain import Progress
+from vkdelegate.tools.tasks.task import Captured, TaskRequest
 
 
 @dataclass(frozen=True)
@@ -61,47 +64,39 @@ def import_files(paths: Sequence[Path]) -> list[ModuleType]:
     return modules
 
 
-def _capture_task(
-    request: Request, settings: Settings
-) -> tuple[Mapping[str, ExportedProgram], dict[str, bytes], Settings]:
-    from vkdelegate.tools.tasks.choice import CAPTURES
-    from vkdelegate.tools.tasks.task import TaskRequest
-
-    captured = CAPTURES[str(request.task)](
-        TaskRequest(request.source, request.batch, request.length, settings.precision)
-    )
-    settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
-    return captured.methods, captured.model.as_appendix(), settings
-
-
 def export_source(request: Request, output: Path, settings: Settings, progress: Progress) -> None:
     check_destination(output, request.source)
-    source, appendix = request.source, {}
-    exported: ExportedProgram | Mapping[str, ExportedProgram]
+    with reporting_to(progress):
+        captured = _capture(request, settings.precision)
+        if request.recipe:
+            report("Quantizing")
+            for program in captured.methods.values():
+                quantize_program(program, request.recipe)
+        settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
+        write_program(captured.methods, output, BasePartitioner(settings), captured.appendix)
+
+
+def _capture(request: Request, precision: Precision) -> Captured:
+    """Only a Hugging Face model needs transformers, so what imports that is imported late."""
+    source = request.source
     if source.lower().endswith(".pt2") or Path(source).is_file():
-        progress("Reading the program", 0, 0)
+        report("Reading the program")
         exported = load_pt2(Path(source))
         if request.batch or request.length or request.task:
             raise ExportError("a .pt2 file has its inputs and shapes already. Leave out --batch, --length and --task")
-    elif request.task == "text-generation":
-        if request.batch not in (None, 1):
-            raise ExportError("a language model generates one sequence at a time. Leave out --batch")
-        progress("Loading and tracing the model", 0, 0)
+        return Captured({"forward": exported})
+    report("Loading the model")
+    if request.task == "text-generation":
         from vkdelegate.tools.language_models import capture_language_model
 
-        exported, text_model = capture_language_model(source, request.length, settings.precision)
-        appendix = text_model.as_appendix()
-    elif request.task:
-        progress("Loading, tracing and checking the model", 0, 0)
-        exported, appendix, settings = _capture_task(request, settings)
-    else:
-        progress("Loading and tracing the model", 0, 0)
-        from vkdelegate.tools.pretrained import capture_pretrained
+        if request.batch not in (None, 1):
+            raise ExportError("a language model generates one sequence at a time. Leave out --batch")
+        exported, text_model = capture_language_model(source, request.length, precision)
+        return Captured({"forward": exported}, text_model.as_appendix())
+    if request.task:
+        from vkdelegate.tools.tasks.choice import CAPTURES
 
-        exported = capture_pretrained(source, request.batch or 1, request.length)
-    if request.recipe:
-        progress("Quantizing", 0, 0)
-        for program in exported.values() if isinstance(exported, Mapping) else [exported]:
-            quantize_program(program, request.recipe)
-    progress("Lowering to Vulkan", 0, 0)
-    write_program(exported, output, BasePartitioner(settings), appendix)
+        return CAPTURES[request.task](TaskRequest(source, request.batch, request.length, precision))
+    from vkdelegate.tools.pretrained import capture_pretrained
+
+    return Captured({"forward": capture_pretrained(source, request.batch or 1, request.length)})

@@ -32,9 +32,8 @@ def _rows(answer: Any) -> Iterator[dict[str, Any]]:
     elif "box" in answer:
         yield {"label": answer["label"], "score": answer["score"], **answer["box"]}
     else:
-        times = {
-            key: None if at is None else f"{at:.2f}" for key, at in zip(("start", "end"), answer.get("timestamp", ()))
-        }
+        seconds = zip(("start", "end"), answer.get("timestamp", ()))
+        times = {key: None if time is None else f"{time:.2f}" for key, time in seconds}
         others = {key: value for key, value in answer.items() if key != "timestamp"}
         yield times | {key: value.strip() if isinstance(value, str) else value for key, value in others.items()}
 

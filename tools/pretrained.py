@@ -18,7 +18,7 @@ _DEFAULT_SAMPLES = 16000
 
 
 class NamedInputs(torch.nn.Module):
-    """Takes by position what `model` takes by name. Of transformers' outputs, it returns the tensors as a tuple."""
+    """Takes by position what `model` takes by name. Of transformers' outputs, it returns those that are tensors."""
 
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class NamedInputs(torch.nn.Module):
             if not isinstance(self.model, transformers.PreTrainedModel):
                 return self.model(**inputs)
             outputs = self.model(**inputs, return_dict=True)
-            return tuple(value for value in outputs.values() if isinstance(value, torch.Tensor))
+            return {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
 
         forward.__signature__ = signature  # type: ignore[attr-defined]
         self.forward = forward

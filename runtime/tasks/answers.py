@@ -50,11 +50,9 @@ class Answer:
     def allowed_logits(self) -> Array:
         """The settings apply in transformers' order."""
         settings, logits, length = self._settings, self.logits(), len(self.tokens)
-        if settings.repetition_penalty != 1:
+        if (penalty := settings.repetition_penalty) != 1:
             seen = logits[self.tokens]
-            logits[self.tokens] = seen * np.where(
-                seen < 0, settings.repetition_penalty, 1 / settings.repetition_penalty
-            )
+            logits[self.tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
         if settings.unrepeated_ngram:
             logits[self._ends_of_repeats(settings.unrepeated_ngram)] = -np.inf
         if length < settings.shortest:

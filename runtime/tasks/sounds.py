@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -24,9 +24,7 @@ class Sound:
         self._rate = self._array_rate = rate
         if isinstance(source, Mapping):
             if "sampling_rate" not in source or not ("raw" in source or "array" in source):
-                raise InputError(
-                    f"a sound needs the keys 'sampling_rate', and 'raw' or 'array', but has {list(source)}"
-                )
+                raise InputError(f"a sound needs 'sampling_rate', and 'raw' or 'array', but has {list(source)}")
             self._array_rate, source = source["sampling_rate"], np.asarray(source.get("raw", source.get("array")))
         if hasattr(source, "__array__"):
             source = _by_channel(np.asarray(source))
@@ -66,9 +64,10 @@ class Sound:
             return
         soundfile = library("soundfile", "soundfile", "audio")
         try:
-            with ExitStack() as stack:
-                stream = stack.enter_context(io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb"))
-                file = stack.enter_context(soundfile.SoundFile(stream))
+            with (
+                io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as stream,
+                soundfile.SoundFile(stream) as file,
+            ):
                 yield file.samplerate, _blocks_of(file)
         except OSError as error:
             raise InputError(f"cannot read {self._name}: {error.strerror}") from error

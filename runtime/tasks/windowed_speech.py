@@ -110,9 +110,8 @@ class WindowedTranscriber(Task[WindowedSpeechModel]):
 
     def _detected_language(self) -> int:
         tokens = list(self.model.languages.values())
-        return tokens[
-            likeliest(Answer(self.run, self.model.decoding, [self.model.decoding.start_token]).logits()[tokens])
-        ]
+        logits = Answer(self.run, self.model.decoding, [self.model.decoding.start_token]).logits()
+        return tokens[likeliest(logits[tokens])]
 
     def _listen(self, opening: list[int], is_timed: bool, most: int | None) -> list[int]:
         answer = Answer(self.run, self.model.decoding, opening, most)
@@ -124,9 +123,7 @@ class WindowedTranscriber(Task[WindowedSpeechModel]):
         return answer.new_tokens[:-1] if answer.has_stopped else answer.new_tokens
 
     def _seconds(self, frame: int, ticks: int | None) -> float | None:
+        if ticks is None:
+            return None
         layout = self.model.spectrogram
-        return (
-            None
-            if ticks is None
-            else round((frame + ticks * self.model.frames_in_a_tick) * layout.hop / layout.rate, 2)
-        )
+        return round((frame + ticks * self.model.frames_in_a_tick) * layout.hop / layout.rate, 2)

@@ -21,8 +21,7 @@ from vkdelegate.tools.predictions import draw_boxes, image_format, print_answers
 def predict(
     model: common.Model,
     inputs: Annotated[
-        list[str],
-        typer.Argument(help="Texts, or files of photos or sound. '-' stands for the lines of standard input."),
+        list[str], typer.Argument(help="Texts, or files of photos or sound. '-' is the lines of standard input.")
     ],
     query: Annotated[str | None, typer.Option(help="Classify each text as the second of a pair, after this.")] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="How many labels to give.")] = None,

@@ -1,1 +1,1 @@
-"""The export side of each task. Importing one of its modules imports torch and transformers."""
+"""The export side of each task."""

@@ -7,17 +7,17 @@ from vkdelegate.tools.tasks.classification import capture_image_classifier, capt
 from vkdelegate.tools.tasks.ctc_speech import capture_ctc
 from vkdelegate.tools.tasks.detection import capture_detector
 from vkdelegate.tools.tasks.embedding import capture_embedder
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest
+from vkdelegate.tools.tasks.task import Captured, TaskRequest
 from vkdelegate.tools.tasks.text_to_text import capture_text_to_text
 from vkdelegate.tools.tasks.windowed_speech import capture_windowed
 
 
-def _capture_speech(request: TaskRequest) -> CapturedTask:
+def _capture_speech(request: TaskRequest) -> Captured:
     request.refuse_batch()
     return capture_windowed(request) if load_config(request.name).is_encoder_decoder else capture_ctc(request)
 
 
-CAPTURES: dict[str, Callable[[TaskRequest], CapturedTask]] = {
+CAPTURES: dict[str, Callable[[TaskRequest], Captured]] = {
     "sentence-embedding": capture_embedder,
     "text-classification": capture_text_classifier,
     "image-classification": capture_image_classifier,

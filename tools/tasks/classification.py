@@ -13,7 +13,7 @@ from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.task_model import ImageClassModel, TextClassModel
 from vkdelegate.tools.checkpoints import load_checkpoint
 from vkdelegate.tools.tasks.photos import Normalization, find_framing, load_image_processor, trial_photo
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest, check_match, labels_of, run_of
+from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match, labels_of, run_of
 from vkdelegate.tools.tasks.texts import BATCH_FIX, capture_on_tokens, describe_tokenizer, load_tokenizer, trial_texts
 
 
@@ -22,12 +22,12 @@ class _Scored(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, **inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         config, logits = self.model.config, self.model(**inputs, return_dict=True).logits
         if config.problem_type == "regression":
-            return logits.clone(), logits
+            return {"scores": logits.clone(), "logits": logits}
         are_independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
-        return logits.sigmoid() if are_independent else logits.softmax(1), logits
+        return {"scores": logits.sigmoid() if are_independent else logits.softmax(1), "logits": logits}
 
 
 class _ScoredPhoto(torch.nn.Module):
@@ -44,7 +44,7 @@ def _by_label(ranked: list[dict[str, Any]]) -> list[tuple[str, float]]:
     return sorted((item["label"], item["score"]) for item in ranked)
 
 
-def capture_text_classifier(request: TaskRequest) -> CapturedTask:
+def capture_text_classifier(request: TaskRequest) -> Captured:
     checkpoint = load_checkpoint(request.name, transformers.AutoModelForSequenceClassification)
     model, tokenizer = checkpoint.model, load_tokenizer(request.name)
     model.config.use_cache = False
@@ -67,10 +67,10 @@ def capture_text_classifier(request: TaskRequest) -> CapturedTask:
         lambda: list(map(_by_label, theirs(texts, top_k=None))),
         BATCH_FIX,
     )
-    return CapturedTask(methods, described)
+    return Captured(methods, described.as_appendix())
 
 
-def capture_image_classifier(request: TaskRequest) -> CapturedTask:
+def capture_image_classifier(request: TaskRequest) -> Captured:
     request.refuse_batch()
     if request.length:
         raise ExportError("the model's image processor sets the size of a photo. Leave out --length")
@@ -93,4 +93,4 @@ def capture_image_classifier(request: TaskRequest) -> CapturedTask:
         lambda: _by_label(ImageClassifier(described, run_of(methods))(photo, top_k=None)),
         lambda: _by_label(theirs.postprocess(model(normalization(pixels)), top_k=len(described.labels))),
     )
-    return CapturedTask(methods, described)
+    return Captured(methods, described.as_appendix())

@@ -11,7 +11,7 @@ from vkdelegate.runtime.tasks.ctc_speech import CtcTranscriber
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.task_model import CtcSpeechModel
 from vkdelegate.tools.checkpoints import load_checkpoint
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest, check_match, load_processor, run_of, trial_sound
+from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match, load_processor, run_of, trial_sound
 
 _DEFAULT_SECONDS = 30
 _FEWEST_FRAMES = 5
@@ -26,12 +26,12 @@ class _BestTokens(torch.nn.Module):
         super().__init__()
         self.model, self._normalizes = model, normalizes
 
-    def forward(self, samples: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, samples: torch.Tensor) -> dict[str, torch.Tensor]:
         if self._normalizes:
             centred = samples - samples.mean()
             samples = centred / (centred.square().mean() + _VARIANCE_OF_SILENCE).sqrt()
         logits, tokens = self.model(samples, return_dict=True).logits.max(2)
-        return tokens, logits
+        return {"tokens": tokens, "logits": logits}
 
 
 def _letters(tokenizer: Any, count: int) -> list[str]:
@@ -40,7 +40,7 @@ def _letters(tokenizer: Any, count: int) -> list[str]:
     return [letter.lower() for letter in letters] if tokenizer.do_lower_case else letters
 
 
-def capture_ctc(request: TaskRequest) -> CapturedTask:
+def capture_ctc(request: TaskRequest) -> Captured:
     name = request.name
     checkpoint = load_checkpoint(name, transformers.AutoModelForCTC)
     model, tokenizer = checkpoint.model, load_processor(transformers.AutoTokenizer, name)
@@ -69,4 +69,4 @@ def capture_ctc(request: TaskRequest) -> CapturedTask:
         lambda: (run(sound[None])[1], CtcTranscriber(described, run)(sound)),
         lambda: (model(values).logits.amax(2).numpy(), theirs(sound)),
     )
-    return CapturedTask(methods, described)
+    return Captured(methods, described.as_appendix())

@@ -13,7 +13,7 @@ from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.task_model import DetectionModel
 from vkdelegate.tools.checkpoints import load_checkpoint
 from vkdelegate.tools.tasks.photos import Normalization, find_framing, load_image_processor, trial_photo
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest, check_match, labels_of, run_of
+from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match, labels_of, run_of
 
 _SMALLEST_SIDE = 64  # two cells of a backbone with a stride of 32
 
@@ -23,15 +23,15 @@ class _Candidates(torch.nn.Module):
         super().__init__()
         self.model, self.normalization, self._count = model, normalization, count
 
-    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def forward(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
         found, label_count = self.model(self.normalization(pixels), return_dict=True), self.model.config.num_labels
         logits, centres, sides = found.logits[0], found.pred_boxes[0, :, :2], found.pred_boxes[0, :, 2:]
         corners = torch.cat([centres - sides / 2, centres + sides / 2], 1)
         if logits.shape[1] > label_count:  # the last class is "no object", and each box has one label
             scores, labels = logits.softmax(1)[:, :-1].max(1)
-            return scores, labels, corners
+            return {"scores": scores, "labels": labels, "boxes": corners}
         scores, places = logits.sigmoid().flatten().topk(self._count)
-        return scores, places % label_count, corners[places // label_count]
+        return {"scores": scores, "labels": places % label_count, "boxes": corners[places // label_count]}
 
 
 def _all_candidates(processor: Any, found: Any) -> list[Any]:
@@ -40,7 +40,7 @@ def _all_candidates(processor: Any, found: Any) -> list[Any]:
     return [candidates[key].numpy() for key in ("scores", "labels", "boxes")]
 
 
-def capture_detector(request: TaskRequest) -> CapturedTask:
+def capture_detector(request: TaskRequest) -> Captured:
     request.refuse_batch()
     name = request.name
     checkpoint = load_checkpoint(name, transformers.AutoModelForObjectDetection)
@@ -65,4 +65,4 @@ def capture_detector(request: TaskRequest) -> CapturedTask:
     checkpoint.check_use(methods, model)
     # On another shape than the traced one.
     check_match(name, "boxes", lambda: run_of(methods)(tall.numpy()), lambda: expected)
-    return CapturedTask(methods, DetectionModel(framing, labels_of(model.config), smallest))
+    return Captured(methods, DetectionModel(framing, labels_of(model.config), smallest).as_appendix())

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from vkdelegate.runtime.tasks.embedding import Embedder
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.task_model import EmbeddingModel
 from vkdelegate.tools.checkpoints import load_checkpoint, load_config
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest, check_match, run_of
+from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match, run_of
 from vkdelegate.tools.tasks.texts import BATCH_FIX, capture_on_tokens, describe_tokenizer, load_tokenizer, trial_texts
 
 _log = logging.getLogger("vkdelegate")
@@ -49,9 +49,7 @@ class _UnitLength(torch.nn.Module):
 
 
 class _SentenceEncoder(torch.nn.Module):
-    def __init__(
-        self, model: Any, poolings: Sequence[str], steps: Sequence[torch.nn.Module], width: int | None
-    ) -> None:
+    def __init__(self, model: Any, poolings: list[str], steps: list[torch.nn.Module], width: int | None) -> None:
         super().__init__()
         self.model, self.steps = model, torch.nn.Sequential(*steps)
         self._poolings, self._width = poolings, width
@@ -60,7 +58,7 @@ class _SentenceEncoder(torch.nn.Module):
         states = self.model(**tokens, return_dict=True).last_hidden_state
         mask = tokens["attention_mask"][..., None].to(states.dtype)
         pooled = torch.cat([_POOLINGS[name](states, mask) for name in self._poolings], 1)
-        return self.steps(pooled)[:, : self._width]
+        return {"embeddings": self.steps(pooled)[:, : self._width]}
 
 
 def _find(name: str, *parts: str) -> str | None:
@@ -94,9 +92,7 @@ def _dense(name: str, folder: str) -> torch.nn.Module:
     activation = getattr(torch.nn, function.rpartition(".")[2], None) if function.startswith("torch.nn.") else None
     is_plain = not config.get("use_residual") and config.get("module_input_name") in (None, "sentence_embedding")
     if not weights or not activation or not is_plain:
-        raise ExportError(
-            f"{folder} of {name} is not a linear layer in model.safetensors with one of torch's activations"
-        )
+        raise ExportError(f"{folder} of {name} is not a plain linear layer with weights in model.safetensors")
     linear = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
     torch.nn.ModuleDict({"linear": linear}).load_state_dict(safetensors.torch.load_file(weights))
     return torch.nn.Sequential(linear, activation())
@@ -112,7 +108,7 @@ def _encoder(name: str, model: Any, settings: dict[str, Any]) -> _SentenceEncode
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
         raise ExportError(
-            f"{name} has the modules {', '.join(kinds)}. Only Transformer, Pooling, then Dense and Normalize are exported"
+            f"{name} has the modules {', '.join(kinds)}. Export takes Transformer, Pooling, Dense and Normalize"
         )
     has_prompts = any(settings.get("prompts", {}).values())
     poolings = _poolings(name, _read(name, modules[1][1], "config.json"), has_prompts)
@@ -130,7 +126,7 @@ def _tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def capture_embedder(request: TaskRequest) -> CapturedTask:
+def capture_embedder(request: TaskRequest) -> Captured:
     name = request.name
     has_decoder = type(load_config(name)).is_encoder_decoder
     checkpoint = load_checkpoint(name, transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel)
@@ -149,8 +145,10 @@ def capture_embedder(request: TaskRequest) -> CapturedTask:
         name,
         "vectors",
         lambda: list(Embedder(EmbeddingModel(tokenization, width, {}, None), run_of(methods))(texts)),
-        lambda: [encoder(**tokenizer(text, return_tensors="pt"))[0].numpy() for text in texts],
+        lambda: [encoder(**tokenizer(text, return_tensors="pt"))["embeddings"][0].numpy() for text in texts],
         BATCH_FIX,
     )
     prompts = {key: prompt or "" for key, prompt in settings.get("prompts", {}).items()}
-    return CapturedTask(methods, EmbeddingModel(tokenization, width, prompts, settings.get("default_prompt_name")))
+    return Captured(
+        methods, EmbeddingModel(tokenization, width, prompts, settings.get("default_prompt_name")).as_appendix()
+    )

@@ -5,6 +5,7 @@ The model hands its keys and values to a cache, and its attention to a named fun
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -91,16 +92,20 @@ class CachedModel(torch.nn.Module):
                 hidden = torch.arange(keys.shape[2]) > position
                 return _attend(query, keys, values, bias.masked_fill(hidden, -torch.inf), scale)
             # A query that stands at the end of the source sees just the filled part of its cache.
-            return cached_attention(
-                query, keys, values, position if module.is_causal else self.last_source, scale, 0, 0
-            )
+            last_seen = position if module.is_causal else self.last_source
+            return cached_attention(query, keys, values, last_seen, scale, window=0, softcap=0)
+
+        def stored_source(layer: int, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return self.get_buffer(f"source_keys{layer}"), self.get_buffer(f"source_values{layer}")
 
         self._use(attend)
         own = _Cache(lambda layer, *pair: self._store("own", layer, position, *pair), position[0])
-        source = _Cache(
-            lambda layer, *_: (self.get_buffer(f"source_keys{layer}"), self.get_buffer(f"source_values{layer}"))
-        )
-        return self._logits(token, torch.zeros(1, 1, self._width), own, source)
+        return self._logits(token, torch.zeros(1, 1, self._width), own, _Cache(stored_source))
+
+    def hosted(self) -> AbstractContextManager[None]:
+        """Around calls of `encode` and `decode`."""
+        transformers.AttentionInterface.register(_OURS, None)
+        return attention_named(self.model, _OURS)
 
     def clear(self, precision: Precision) -> None:
         for name, cache in list(self.named_buffers(recurse=False)):
@@ -148,7 +153,7 @@ def eager_run(cached: CachedModel, methods: dict[str, torch.nn.Module]) -> Run:
     modules = {**methods, "decode": _Decode(cached)}
 
     def run(*inputs: Any, method: str) -> list[Any]:
-        with attention_named(cached.model, _OURS):
+        with cached.hosted():
             return [modules[method](*map(torch.tensor, inputs)).numpy()]
 
     return run
@@ -178,7 +183,7 @@ def capture_methods(
 ) -> dict[str, ExportedProgram]:
     cached.clear(precision)
     step = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-    with attention_named(cached.model, _OURS):
+    with cached.hosted():
         return {
             "encode": capture(encode, list(map(torch.tensor, example)), None, dynamic_shapes),
             "decode": capture(_Decode(cached), step, None, None),
@@ -199,9 +204,7 @@ def describe_decoding(name: str, config: Any, context: int) -> Decoding:
             "Save a copy of the model without that in its generation_config.json"
         )
     if (config.num_beams or 1) > 1 or config.do_sample:
-        _log.warning(
-            "%s asks for beam search or sampling, but the file will take the likeliest token at each step", name
-        )
+        _log.warning("%s asks for beam search or sampling, but the file will decode greedily", name)
     start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
     if start is None:
         raise ExportError(f"{name} has no decoder_start_token_id. Set one in its generation_config.json")

@@ -51,9 +51,7 @@ class Normalization(torch.nn.Module):
         def response(colour: str) -> torch.Tensor:
             values = _pixel_values(processor, Image.new("RGB", _TRIAL_SHAPES[-1], colour))
             if values.ndim != 4 or values.shape[:2] != (1, 3):
-                raise ExportError(
-                    f"{type(processor).__name__} does not make one RGB image of a photo. Leave out --task"
-                )
+                raise ExportError(f"{type(processor).__name__} does not make one RGB image. Leave out --task")
             return values[0, :, values.shape[2] // 2, values.shape[3] // 2, None, None].float()
 
         self.register_buffer("black", response("black"))

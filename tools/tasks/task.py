@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from vkdelegate.runtime.tasks.task import Array, Run
 from vkdelegate.serialization.errors import ExportError, VkDelegateError
 from vkdelegate.serialization.graph import Precision
-from vkdelegate.serialization.task_model import TaskModel
 
 _AGREEMENT = 1e-4
 
@@ -31,9 +30,9 @@ class TaskRequest:
 
 
 @dataclass(frozen=True)
-class CapturedTask:
+class Captured:
     methods: Mapping[str, ExportedProgram]
-    model: TaskModel
+    appendix: Mapping[str, bytes] = field(default_factory=dict)
     fp32_modules: Sequence[type] = ()
 
 

@@ -17,7 +17,7 @@ from vkdelegate.tools.tasks.encoder_decoders import (
     describe_decoding,
     eager_run,
 )
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest, check_match
+from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match
 from vkdelegate.tools.tasks.texts import TRIAL_TEXTS, describe_tokenizer, load_tokenizer, tidies_spaces, trial_texts
 
 _TRIAL_TOKENS = 8
@@ -32,7 +32,7 @@ class _Encode(torch.nn.Module):
         return self.cached.encode(input_ids)
 
 
-def capture_text_to_text(request: TaskRequest) -> CapturedTask:
+def capture_text_to_text(request: TaskRequest) -> Captured:
     request.refuse_batch()
     name = request.name
     if not load_config(name).is_encoder_decoder:
@@ -61,4 +61,4 @@ def capture_text_to_text(request: TaskRequest) -> CapturedTask:
     length = {1: Dim("length", min=1, max=longest)}
     methods = capture_methods(cached, encode, [source.numpy()], [length], request.precision)
     checkpoint.check_use(methods, model)
-    return CapturedTask(methods, described)
+    return Captured(methods, described.as_appendix())

@@ -51,18 +51,15 @@ def describe_tokenizer(request: TaskRequest, model: Any, tokenizer: Any, inputs:
     shortest = tokenizer.num_special_tokens_to_add(pair=True) + 2
     if not shortest <= longest <= positions:
         limit = f"to {positions}" if positions < _NO_LIMIT else "up"
-        raise ExportError(
-            f"{request.name} cannot take texts of {longest} tokens. Give a --length from {shortest} {limit}"
-        )
+        raise ExportError(f"{request.name} cannot take {longest} tokens. Give a --length from {shortest} {limit}")
     pads = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id)
     pad = next((token for token in pads if token is not None and token >= 0), 0)
     batch = request.batch or min(max(_TOKENS_IN_A_BATCH // longest, 1), _LARGEST_DEFAULT_BATCH)
     cutting = {"max_length": longest, "direction": tokenizer.truncation_side.title(), "strategy": "LongestFirst"}
     source = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": cutting | {"stride": 0}}
     types = ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
-    return Tokenization(
-        json.dumps(source), list(inputs or ["input_ids", "attention_mask", *types]), longest, batch, pad
-    )
+    names = list(inputs or ["input_ids", "attention_mask", *types])
+    return Tokenization(json.dumps(source), names, longest, batch, pad)
 
 
 def tidies_spaces(tokenizer: Any) -> bool:

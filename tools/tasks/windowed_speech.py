@@ -20,7 +20,7 @@ from vkdelegate.tools.tasks.encoder_decoders import (
     describe_decoding,
     eager_run,
 )
-from vkdelegate.tools.tasks.task import CapturedTask, TaskRequest, check_match, load_processor, trial_sound
+from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match, load_processor, trial_sound
 from vkdelegate.tools.tasks.texts import load_tokenizer
 
 _QUIETEST_POWER = 1e-10
@@ -103,7 +103,7 @@ def _describe(name: str, model: Any, tokenizer: Any, layout: Spectrogram) -> Win
     )
 
 
-def capture_windowed(request: TaskRequest) -> CapturedTask:
+def capture_windowed(request: TaskRequest) -> Captured:
     name = request.name
     if request.length:
         raise ExportError(f"{name} hears a sound of any length, in windows of its own size. Leave out --length")
@@ -137,4 +137,4 @@ def capture_windowed(request: TaskRequest) -> CapturedTask:
     methods = capture_methods(cached, encode, example, None, request.precision)
     methods["peak"] = capture(peak, list(map(torch.tensor, window)), None, None)
     checkpoint.check_use(methods, model)
-    return CapturedTask(methods, described, [LogMel])
+    return Captured(methods, described.as_appendix(), [LogMel])
