@@ -31,7 +31,7 @@ class Windows:
         samples = self._tape.read(first, last)
         samples = np.pad(samples, (0, last - first - len(samples)))
         samples = np.pad(samples, (first - start, end - last), "reflect")
-        return samples[None], np.array([min(self.frames - frame, layout.frames)])
+        return samples.reshape(1, -1), np.array([min(self.frames - frame, layout.frames)])
 
 
 def _token_named(kind: str, name: str | None, tokens: Mapping[str, int], default: int | None) -> int | None:

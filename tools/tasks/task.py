@@ -1,7 +1,9 @@
 """What the exports of all tasks share."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +70,18 @@ def run_of(methods: Mapping[str, ExportedProgram]) -> Run:
     return run
 
 
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """What transformers says of a trial does not concern the user."""
+    log = logging.getLogger("transformers")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def _agree(ours: Any, theirs: Any) -> bool:
     if isinstance(theirs, np.ndarray):
         return ours.shape == theirs.shape and np.linalg.norm(ours - theirs) <= _AGREEMENT * np.linalg.norm(theirs)
@@ -80,7 +94,7 @@ def check_match(name: str, what: str, ours: Callable[[], Any], theirs: Callable[
     """Refuse the model unless both give the same structure, with the same texts and nearly the same numbers."""
     fix = fix or "Export it without --task, and do those steps yourself"
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _without_advice():
             (values, structure), (expected, expected_structure) = tree_flatten(ours()), tree_flatten(theirs())
     except (ImportError, ExportError):
         raise
