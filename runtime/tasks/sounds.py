@@ -78,6 +78,7 @@ class Sound:
 
 
 def _blocks_of(file: Any) -> Iterator[Array]:
+    file.seekable = lambda: False  # or soundfile seeks after each read, which garbles the next frames of an MP3
     while len(block := file.read(_BLOCK, "float32", always_2d=True)):
         yield block
 
