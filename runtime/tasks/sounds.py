@@ -104,9 +104,9 @@ class Tape:
 
     def read(self, start: int, end: int) -> Array:
         """It is shorter where the sound ends first."""
-        parts, reached = [self._held], self._start + len(self._held)
+        parts, reached = [self._held[start - self._start :]], self._start + len(self._held)
         while reached < end and (block := next(self._blocks, None)) is not None:
-            parts.append(block)
+            parts.append(block[max(start - reached, 0) :])
             reached += len(block)
-        self._held, self._start = np.concatenate(parts)[start - self._start :], start
+        self._held, self._start = np.concatenate(parts), start
         return self._held[: end - start]

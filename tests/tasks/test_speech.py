@@ -119,16 +119,18 @@ def heard(source):
 def test_recordings_as_people_have_them_give_the_samples_of_a_clean_one(rate):
     mono = melody(2 * np.pi, rate)
     stereo = np.stack([mono * 1.5, mono * 0.5], 1)
-    for source, tolerance in [
-        (encoded(stereo, rate, "WAV", "PCM_24"), 1e-4),
-        (encoded(mono, rate, "FLAC"), 1e-4),
-        (encoded(stereo, rate, "MP3"), 0.03),
-        ({"array": stereo.T, "sampling_rate": rate}, 1e-4),
-        ({"raw": (stereo * 32768).astype(np.int16), "sampling_rate": rate}, 1e-4),
+    for source in [
+        encoded(stereo, rate, "WAV", "PCM_24"),
+        encoded(mono, rate, "FLAC"),
+        {"array": stereo.T, "sampling_rate": rate},
+        {"raw": (stereo * 32768).astype(np.int16), "sampling_rate": rate},
     ]:
         samples, clean = heard(source), melody(2 * np.pi)
         assert abs(len(samples) - len(clean)) <= 1
-        np.testing.assert_allclose(samples[: len(clean) - 1], clean[:-1], atol=tolerance)
+        np.testing.assert_allclose(samples[: len(clean) - 1], clean[:-1], atol=1e-4)
+    lossy = encoded(stereo, rate, "MP3")  # its blocks must join as if it were decoded whole
+    whole = soundfile.read(io.BytesIO(lossy))[0]
+    np.testing.assert_allclose(heard(lossy), heard({"raw": whole, "sampling_rate": rate}), atol=1e-5)
 
 
 def test_other_inputs_get_an_error_that_names_the_cause(tmp_path):

@@ -84,7 +84,7 @@ def _without_advice() -> Iterator[None]:
 
 def _agree(ours: Any, theirs: Any) -> bool:
     if isinstance(theirs, np.ndarray):
-        return ours.shape == theirs.shape and np.linalg.norm(ours - theirs) <= _AGREEMENT * np.linalg.norm(theirs)
+        return ours.shape == theirs.shape and bool(np.linalg.norm(ours - theirs) <= _AGREEMENT * np.linalg.norm(theirs))
     if isinstance(theirs, float):
         return math.isclose(ours, theirs, rel_tol=_AGREEMENT, abs_tol=_AGREEMENT)
     return bool(ours == theirs)
