@@ -73,6 +73,7 @@ def export_source(request: Request, output: Path, settings: Settings, progress: 
             for program in captured.methods.values():
                 quantize_program(program, request.recipe)
         settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
+        report("Lowering to Vulkan")
         write_program(captured.methods, output, BasePartitioner(settings), captured.appendix)
 
 
