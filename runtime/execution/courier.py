@@ -31,9 +31,9 @@ class Courier:
         return _recorded(self._after, copies), arrays
 
 
-def trimmed(array: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
+def trimmed(array: DeviceArray, like: NDArray[Any]) -> DeviceArray:
     """The start of an array that had room for the most that a size from data allows."""
-    return DeviceArray(array._device, array._memory, array.dtype, shape)
+    return DeviceArray(array._device, array._memory, like.dtype, like.shape)
 
 
 def _recorded(recording: Recording, copies: Sequence[tuple[Region, Region]]) -> Recording:

@@ -20,7 +20,7 @@ from vkdelegate.runtime.execution.transfers import copy_on_host
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
-from vkdelegate.runtime.vulkan.commands import Recording
+from vkdelegate.runtime.vulkan.commands import NO_ESCORT, Escort, Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images
 from vkdelegate.runtime.vulkan.memory import Placement, Region
@@ -105,33 +105,27 @@ class Executable:
         self._recordings: dict[tuple[int, ...], _Recordings] = {}
         self.scope.on_close(self._forget_recordings)
 
-    def run(self, given: Sequence[Any], on_device: bool = False) -> list[Any]:
-        """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one."""
+    def run(
+        self, given: Sequence[Any], on_device: bool = False, meanwhile: Callable[[], None] | None = None
+    ) -> list[Any]:
+        """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one.
+
+        `meanwhile` is called while the device works, unless the plan has loops.
+        """
         sizing, before = self._write_inputs(given)
         if on_device:
-            return self._run_to_device(sizing, before)
+            after, arrays = self._courier.fetch(sizing.outputs)
+            self._run(sizing, _Destination.DEVICE, Escort(before, after, meanwhile))
+            return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
         landing = self._lender.free_landing() if sizing.is_staged else None
-        self._run(sizing, landing or _Destination.HOST, before)
+        self._run(sizing, landing or _Destination.HOST, Escort(before, None, meanwhile))
         outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
         return landing.lend(outputs) if landing else outputs
 
-    def _run_to_device(self, sizing: _Sizing, before: Recording | None) -> list[DeviceArray]:
-        after, arrays = self._courier.fetch(sizing.outputs)
-        self._run(sizing, _Destination.DEVICE, before, after)
-        if self.plan.measures:
-            return [trimmed(array, output.shape) for array, output in zip(arrays, self._measured_outputs(sizing))]
-        return arrays
-
-    def _run(
-        self,
-        sizing: _Sizing,
-        destination: Landing | _Destination,
-        before: Recording | None,
-        after: Recording | None = None,
-    ) -> None:
+    def _run(self, sizing: _Sizing, destination: Landing | _Destination, escort: Escort) -> None:
         script = sizing.recordings.by_destination.get(destination) or self._record_run(sizing, destination)
         self._state.version += self.plan.changes_state
-        self._submit(script, self.plan.dispatches, self._timeout, before, after)
+        self._submit(script, self.plan.dispatches, self._timeout, escort)
         if fault := self._fault_message():
             if self._has_spared_state():
                 self._state.version -= self.plan.changes_state
@@ -185,23 +179,18 @@ class Executable:
         return self._bind(self._host)
 
     def _submit(
-        self,
-        script: Script,
-        dispatches: Sequence[Dispatch],
-        timeout: float,
-        before: Recording | None = None,
-        after: Recording | None = None,
+        self, script: Script, dispatches: Sequence[Dispatch], timeout: float, escort: Escort = NO_ESCORT
     ) -> None:
         self._fault.fill(0)
         try:
             if self.plan.loops:  # which may take several recordings
-                if before:
-                    before.run(timeout)
+                if escort.before:
+                    escort.before.run(timeout)
                 script.run(timeout, self._reports, self._fault)
-                if after:
-                    after.run(timeout)
+                if escort.after:
+                    escort.after.run(timeout)
             else:
-                script.ending.run(timeout, before, after)
+                script.ending.run(timeout, escort)
         except DeviceError as error:
             longest = max(dispatches, key=lambda dispatch: dispatch.work, default=None)
             raise DeviceError(f"{error}. The run's longest operator is {longest and longest.label}") from error

@@ -58,7 +58,9 @@ class Partition:
         for number in (number for number, case in enumerate(plans.cases) if case.is_named):
             self._loaded(number)
 
-    def run(self, given: Sequence[Any], on_device: bool = False) -> list[Any]:
+    def run(
+        self, given: Sequence[Any], on_device: bool = False, meanwhile: Callable[[], None] | None = None
+    ) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts only until the next run."""
         executable = self._general
         if len(self._plans.cases) > 1:
@@ -66,7 +68,7 @@ class Partition:
             executable = self._executable_for(given)
         if self.observer:
             self.observer(executable, given)
-        return executable.run(given, on_device)
+        return executable.run(given, on_device, meanwhile)
 
     def _executable_for(self, arrays: Sequence[Array]) -> Executable:
         key = shape_key(self.inputs, arrays)

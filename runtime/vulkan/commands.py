@@ -1,9 +1,9 @@
 """Command buffers that are recorded once and submitted many times."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.runtime.vulkan.device import Scope
@@ -25,6 +25,17 @@ def _memory_barrier(writes: int, accesses: int) -> Any:
 @cache
 def _begin_info() -> Any:
     return api().struct("CommandBufferBeginInfo")
+
+
+class Escort(NamedTuple):
+    """What goes with one run of a recording."""
+
+    before: "Recording | None" = None  # short, since it joins the first submission
+    after: "Recording | None" = None  # and this the last
+    meanwhile: Callable[[], None] | None = None  # work for the host, which would otherwise only wait
+
+
+NO_ESCORT = Escort()
 
 
 class Recording:
@@ -163,11 +174,9 @@ class Recording:
     def timestamp(self, pool: Any, number: int) -> None:
         self._vk.vkCmdWriteTimestamp(self._commands, self._vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
 
-    def run(self, timeout: float, before: "Recording | None" = None, after: "Recording | None" = None) -> None:
-        """Submit and wait. If that is cut short, nothing is freed until the device is idle.
-
-        `before` and `after` are short, and join the first submission and the last.
-        """
+    def run(self, timeout: float, escort: Escort = NO_ESCORT) -> None:
+        """Submit and wait. If that is cut short, nothing is freed until the device is idle."""
+        before, after, meanwhile = escort
         device, vk = self._device, self._vk
         submissions = self._between(before, after) if before or after else self._submissions
         try:
@@ -176,6 +185,8 @@ class Recording:
                 for submission in submissions:
                     fence = self._fence if submission is submissions[-1] else vk.ffi.NULL
                     device.check(vk.vkQueueSubmit(device.queue, 1, submission, fence), "submit work")
+            if meanwhile:
+                meanwhile()
             has_finished = self._wait(timeout)
         except BaseException:
             device.abandon_work(may_hang=device.is_lost)
