@@ -5,6 +5,7 @@ from vkdelegate.runtime.executorch.bridge import register
 from vkdelegate.runtime.kernel import Kernel, KernelResult
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.runtime.tasks.generation import Generation, generate
+from vkdelegate.runtime.tasks.pipelines import Pipeline, pipeline
 from vkdelegate.serialization.errors import (
     DeviceError,
     FormatError,
@@ -22,11 +23,13 @@ __all__ = [
     "InputError",
     "Kernel",
     "KernelResult",
+    "Pipeline",
     "Program",
     "ToolchainError",
     "UnsupportedError",
     "VkDelegateError",
     "generate",
     "load",
+    "pipeline",
     "register",
 ]
