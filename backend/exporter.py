@@ -33,6 +33,7 @@ from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.backend.typical_shapes import TypicalShapes
+from vkdelegate.backend.weights import release_weights
 from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write, destination_problem
 from vkdelegate.serialization.graph import Precision, StorageKind
@@ -228,3 +229,5 @@ def write_program(
             file.write(ending)
     except OSError as error:
         raise ExportError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        release_weights(program)
