@@ -16,13 +16,15 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 def separate_examples(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Any, Any, Any]:
-    """The same arguments for `torch.export.export`, with copies of examples that alias each other or the model."""
+    """The same arguments for `torch.export.export`, with copies of examples that alias anything, themselves too."""
     if isinstance(dynamic_shapes, ShapesCollection):  # it knows tensors by their identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     owned = (item for module in model.modules() for item in vars(module).values() if isinstance(item, torch.Tensor))
     taken = set(map(_memory, (*model.parameters(), *model.buffers(), *owned)))
 
     def separate(example: torch.Tensor) -> torch.Tensor:
+        if example.layout == torch.strided and 0 in example.stride():  # which ExecuTorch refuses
+            return example.detach().clone(memory_format=torch.contiguous_format)
         if _memory(example) in taken:
             return example.detach().clone()
         taken.add(_memory(example))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from support import assert_matches
+from support import assert_matches, check_export
 from vkdelegate.backend import ExportError, export
 from vkdelegate.runtime import InputError, load
 from vkdelegate.serialization.pte import ProgramFile
@@ -82,6 +82,10 @@ def test_a_traced_program_is_left_as_it_was_and_its_guards_hold(tmp_path):
         assert_matches(program.run(x[:1]), model(x[:1]))
         with pytest.raises(InputError, match="bounds"):
             program.run(torch.randn(9, 32))
+
+
+def test_an_example_may_be_expanded():
+    check_export(lambda x, y: x * y, torch.randn(3).expand(2, 3), torch.from_numpy(torch.randn(3).numpy()[None]))
 
 
 def test_mistaken_arguments_are_named(tmp_path):
