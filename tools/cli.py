@@ -8,7 +8,20 @@ import typer
 
 from vkdelegate.serialization.errors import VkDelegateError
 from vkdelegate.tools import console
-from vkdelegate.tools.commands import audit, doctor, export, generate, ops, probe, profile, run, shaders, tune, verify
+from vkdelegate.tools.commands import (
+    audit,
+    doctor,
+    export,
+    generate,
+    ops,
+    predict,
+    probe,
+    profile,
+    run,
+    shaders,
+    tune,
+    verify,
+)
 
 _INTERRUPTED = 130
 
@@ -21,6 +34,7 @@ app = typer.Typer(
 for _command in (
     export.export,
     run.run,
+    predict.predict,
     generate.generate,
     export.inspect,
     verify.verify,
