@@ -36,6 +36,7 @@ for _command in (
     run.run,
     predict.predict,
     generate.generate,
+    generate.chat,
     export.inspect,
     verify.verify,
     run.bench,
