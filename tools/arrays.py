@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE, NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, InputError
-from vkdelegate.serialization.files import atomic_write
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.symbolic import Atom, evaluate, lower, upper
 
@@ -104,17 +103,3 @@ def made_up_inputs(expected: Sequence[Parameter], sizes: Mapping[Atom, int] | No
         return generator.standard_normal(shape) if item.dtype in FLOATS else np.full(shape, shape not in ([], [1]))
 
     return [np.asarray(made_up(item), NUMPY_DTYPES[item.dtype]) for item in expected]
-
-
-def write_outputs(path: Path, outputs: Sequence[Array]) -> None:
-    # The .npy format has no bfloat16, and float32 holds each of its values exactly.
-    arrays: dict[str, Any] = {
-        f"output_{number}": array.astype(np.float32) if array.dtype == NUMPY_DTYPES["bfloat16"] else array
-        for number, array in enumerate(outputs)
-        if array.dtype != object
-    }
-    try:
-        with atomic_write(path) as file:
-            np.savez(file, **arrays)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -49,6 +50,21 @@ for _command in (
     shaders.shaders,
 ):
     app.command()(_command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        import importlib.metadata  # slow, and no command needs it
+
+        console.say(f"vkdelegate {importlib.metadata.version('vkdelegate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import tempfile
 
 import numpy as np
 import pytest
 import torch
 
-from support import assert_matches, command, first_on_path, invoke
+from support import ROOT, assert_matches, command, first_on_path, invoke
 from vkdelegate.runtime import ToolchainError, VkDelegateError, load
 from vkdelegate.tools.commands.common import needing_torch
 from vkdelegate.tools.console import printable
@@ -128,3 +129,8 @@ def test_text_that_the_output_cannot_encode_is_escaped(exported, tmp_path):
     (tmp_path / "模型.pte").symlink_to(exported[0] / "model.pte")
     result = command("inspect", tmp_path / "模型.pte", env={**os.environ, "PYTHONIOENCODING": "cp1252"})
     assert result.returncode == 0 and r"\u6a21\u578b.pte" in result.stdout
+
+
+def test_the_version_is_the_projects():
+    (number,) = re.findall(r'(?m)^version = "(.+)"', (ROOT / "pyproject.toml").read_text())
+    assert invoke("--version") == f"vkdelegate {number}\n"
