@@ -20,6 +20,7 @@ from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import is_checked_on_the_device
 from vkdelegate.backend.preprocess import VkDelegate
+from vkdelegate.backend.progress import counted
 from vkdelegate.backend.rewrites import (
     check_trace,
     decomposed,
@@ -71,6 +72,7 @@ class BasePartitioner(Partitioner):
         super().__init__()
         self._settings = settings
         self._cpu_nodes: list[CpuNode] = []
+        self._unmatched_modules = set(settings.fp32_modules)
 
     @property
     def cpu_nodes(self) -> tuple[CpuNode, ...]:
@@ -79,6 +81,8 @@ class BasePartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         check_trace(exported_program)
+        # Every method passes here before any is partitioned.
+        self._unmatched_modules.difference_update(*map(modules_of, exported_program.graph.nodes))
         program = with_guarded_inputs_in_use(self._as_delegable(exported_program))
         return with_anchor(make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program)))))
 
@@ -107,7 +111,7 @@ class BasePartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         calls = [node for node in exported_program.graph.nodes if node.op == "call_function"]
-        refusals = {node: reason for node in calls if (reason := self.refusal(node))}
+        refusals = {node: reason for node in counted("Choosing operators", calls) if (reason := self.refusal(node))}
         tags = anchored(exported_program, _group(exported_program.graph, refusals))
         for node, tag in tags.items():
             node.meta["delegation_tag"] = tag
@@ -122,9 +126,9 @@ class BasePartitioner(Partitioner):
                 _log.warning("Runs do not make this check, because %s: %s", refusals[check], check.args[1])
         for guard in unseen_guards(exported_program.graph, tags):
             _log.warning("Runs do not check the trace's guard %s. Lower it with to_edge_transform_and_lower", guard)
-        single = set(self._settings.fp32_modules)
-        for name in sorted(single.difference(*map(modules_of, calls)) if single else ()):
+        for name in sorted(self._unmatched_modules.difference(*map(modules_of, calls))):
             _log.warning("No module of the program is named '%s', so fp32_modules keeps nothing for it", name)
+        self._unmatched_modules.clear()
         left = dict.fromkeys((*buffers_left(exported_program), *cpu_state))
         signature = exported_program.graph_signature
         arity = [len(signature.user_inputs), len(signature.user_outputs)]

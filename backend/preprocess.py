@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from vkdelegate.backend.compact import is_widened
 from vkdelegate.backend.guards import conditions_of
+from vkdelegate.backend.progress import counted
 from vkdelegate.backend.settings import Settings
 from vkdelegate.backend.state import check_sharing
 from vkdelegate.backend.stored_plans import compile_stored_plans
@@ -88,7 +89,7 @@ def build_graph(
     weights: list[Value] = []
     undecided: dict[Value, tuple[torch.Tensor, str | None]] = {}
     nodes: list[Node] = []
-    for node in program.graph.nodes:
+    for node in counted("Translating operators", list(program.graph.nodes)):
         if node in elsewhere:
             if any(user not in elsewhere and user.op != "output" for user in node.users):
                 inputs.append(translator.value(node))
@@ -150,6 +151,6 @@ def build_graph(
     halved = layer_weights(graph) if undecided else ()
     stored = {
         weight: store_weight(store, tensor, weight.dtype, "fp16", file, weight in halved)
-        for weight, (tensor, file) in undecided.items()
+        for weight, (tensor, file) in counted("Storing weights", list(undecided.items()))
     }
     return substituted(graph, new_data=lambda value: stored.get(value, value.data))

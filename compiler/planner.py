@@ -40,7 +40,12 @@ def compile_plans(
     graph: Graph, target: Target, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess
 ) -> tuple[Plan, ...]:
     """The plans that together serve `graph`; see Plans in plan.fbs."""
-    return tuple(Planner(case, target).plan(toolchain, progress, choose) for case in cases_of(graph, target))
+    cases, plans = cases_of(graph, target), list[Plan]()
+    for case in cases:
+        if progress:
+            progress(f"Choosing kernels for plan {len(plans) + 1} of {len(cases)}", 0, 0)
+        plans.append(Planner(case, target).plan(toolchain, progress, choose))
+    return tuple(plans)
 
 
 class Planner:

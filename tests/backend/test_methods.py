@@ -84,6 +84,16 @@ def test_a_traced_program_is_left_as_it_was_and_its_guards_hold(tmp_path):
             program.run(torch.randn(9, 32))
 
 
+def test_stages_are_reported_and_a_module_need_be_in_one_method_only(tmp_path, caplog):
+    stages, methods = [], traced_methods(Memory())
+    options = {"precision": "fp16", "fp32_modules": [nn.Linear, "absent"], "targets": None}
+    export(methods, tmp_path / "memory.pte", progress=lambda *stage: stages.append(stage), **options)
+    assert stages[0][0] == "Decomposing operators" and stages[-1][0] == "Writing the file"
+    assert any(stage == "Choosing operators" and 0 < done < total for stage, done, total in stages)
+    (warning,) = (message for message in caplog.messages if "No module" in message)
+    assert "'absent'" in warning
+
+
 def test_an_example_may_be_expanded():
     check_export(lambda x, y: x * y, torch.randn(3).expand(2, 3), torch.from_numpy(torch.randn(3).numpy()[None]))
 
