@@ -38,6 +38,15 @@ class Table:
         slots = max(unpack(data, vtable, "H") - 4, 0) // 2
         self._offsets: tuple[int, ...] = struct.unpack(f"<{slots}H", span(data, vtable + 4, slots * 2))
 
+    @property
+    def start(self) -> int:
+        return self._start
+
+    @property
+    def fields(self) -> dict[int, int]:
+        """The position of each that is present, by its slot."""
+        return {slot: self._start + offset for slot, offset in enumerate(self._offsets) if offset}
+
     def _field(self, slot: int) -> int | None:
         offset = self._offsets[slot] if slot < len(self._offsets) else 0
         return self._start + offset if offset else None
