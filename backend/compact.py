@@ -3,7 +3,7 @@
 Each weight is expanded where it is used, so that only one is at its full size at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +12,10 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.nn.utils import parametrize
 
-_WIDENED = "vkdelegate_widened"
+from vkdelegate.backend.translator import operator_name
+
+_CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
-_LARGE_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Codes:
         limit = 1 << self.bits - 1
         return codes, block, scales, zeros, torch.int8, -limit, limit - 1, self.scales.dtype
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def __getitem__(self, rows: torch.Tensor) -> "Codes":
+        return Codes(self.codes[rows], self.scales[rows], self.zeros[rows], self.bits)
+
     def dequantized(self) -> torch.Tensor:
         weight: torch.Tensor = torch.ops.torchao.dequantize_affine(*self.arguments(self.codes, self.scales, self.zeros))
         return weight
@@ -42,28 +50,29 @@ class _Widen(torch.nn.Module):
         return weight.float()
 
 
-def expand_on_use(module: torch.nn.Module, name: str, expander: torch.nn.Module) -> None:
-    """The module's class keeps its name, by which `fp32_modules` may mean it."""
-    kind = type(module)
-    parametrize.register_parametrization(module, name, expander, unsafe=True)
-    type(module).__module__, type(module).__qualname__ = kind.__module__, kind.__qualname__
+class _Dequantize(torch.nn.Module):
+    def __init__(self, weight: Codes) -> None:
+        super().__init__()
+        self.scales, self.zeros, self._bits = _frozen(weight.scales), _frozen(weight.zeros), weight.bits
+
+    def forward(self, codes: torch.Tensor) -> torch.Tensor:
+        return Codes(codes, self.scales, self.zeros, self._bits).dequantized()
 
 
-def _own_parameters(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.nn.Parameter]]:
-    for module in list(model.modules()):
-        yield from ((module, name, weight) for name, weight in list(module.named_parameters(recurse=False)))
+def _frozen(tensor: torch.Tensor) -> torch.nn.Parameter:
+    return torch.nn.Parameter(tensor, requires_grad=False)
 
 
-def compute_in_single(model: torch.nn.Module) -> None:
-    """As `model.float()`, but large weights stay as they are, which may be mapped from their file."""
-    for module, name, weight in _own_parameters(model):
-        if weight.dtype in _SIXTEEN_BITS and weight.numel() >= _LARGE_ELEMENTS:
-            expand_on_use(module, name, _Widen())
-        elif weight.is_floating_point():
-            weight.data = weight.data.float()
-    for buffer in model.buffers():
-        if buffer.is_floating_point():
-            buffer.data = buffer.data.float()
+def hold_compactly(weight: torch.Tensor | Codes, places: Iterable[tuple[torch.nn.Module, str]]) -> None:
+    """Make `weight` the parameter of this name in each of these modules. They read it in single."""
+    parameter = _frozen(weight.codes if isinstance(weight, Codes) else weight)
+    expander = _Dequantize(weight) if isinstance(weight, Codes) else _Widen()
+    for module, name in places:
+        kind = type(module)
+        setattr(module, name, parameter)
+        parametrize.register_parametrization(module, name, expander, unsafe=True)
+        # That has made a subclass, and `fp32_modules` may mean the class by its name.
+        type(module).__module__, type(module).__qualname__ = kind.__module__, kind.__qualname__
 
 
 def widened_weight(node: fx.Node) -> fx.Node:
@@ -73,19 +82,21 @@ def widened_weight(node: fx.Node) -> fx.Node:
     return source if source.op == "placeholder" and source.meta["val"].dtype in _SIXTEEN_BITS else node
 
 
-def mark_widened(program: ExportedProgram) -> None:
-    """Have the weights that are only ever widened stored as if they had been in single all along."""
-    for node in program.graph.nodes:
-        if node.target is torch.ops.aten._assert_tensor_metadata.default and node.args[0].op == "placeholder":
+def drop_idle_expansions(program: ExportedProgram) -> None:
+    """A trace expands a weight even to read its dtype, and checks the dtype of each that it widens."""
+    for node in reversed(program.graph.nodes):
+        is_on_held = node.op == "call_function" and any(map(_is_held, node.all_input_nodes))
+        if is_on_held and not node.users:
             program.graph.erase_node(node)
-    for node in program.graph.nodes:
-        if node.name in program.graph_signature.inputs_to_parameters:
-            for cast in [user for user in node.users if not user.users and widened_weight(user) is node]:
-                program.graph.erase_node(cast)
-            if node.users and all(widened_weight(user) is node for user in node.users):
-                node.meta["custom"] = {**node.meta.get("custom", {}), _WIDENED: True}
     program.graph_module.recompile()
 
 
+def _is_held(node: fx.Node) -> bool:
+    """By its name, which is all that survives ExecuTorch's further traces."""
+    return node.op == "placeholder" and "_parametrizations_" in node.name and node.name.endswith("_original")
+
+
 def is_widened(node: fx.Node) -> bool:
-    return _WIDENED in (node.meta.get("custom") or {})
+    """Whether it is held in 16 bits and only ever widened, and so is stored as if it had been single all along."""
+    is_narrow = _is_held(node) and node.meta["val"].dtype in _SIXTEEN_BITS
+    return is_narrow and all(operator_name(x) in _CASTS and x.meta["val"].dtype == torch.float32 for x in node.users)

@@ -1,5 +1,6 @@
-"""Applies `quantize=` to an exported program. It gives the graph and the numbers that torchao's `quantize_` would."""
+"""Applies `quantize=` to an exported program. Without calibration it gives the graph and numbers of torchao."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -7,82 +8,105 @@ from executorch.backends.transforms.utils import create_constant_placeholder, de
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torchao.quantization import IntxUnpackedToInt8Tensor
 
+from vkdelegate.backend.calibration import Sample
+from vkdelegate.backend.compact import Codes
 from vkdelegate.backend.editing import Inserter
+from vkdelegate.backend.layers import Identity, Kind, Layer, find_layers
+from vkdelegate.backend.progress import counted
+from vkdelegate.backend.rehearsal import Rehearsal
+from vkdelegate.backend.rounding import compensated_codes, nearest_codes
 from vkdelegate.serialization.errors import ExportError, InputError
 
-Recipe: TypeAlias = Literal["int8", "int4", "8da4w"]
+Recipe: TypeAlias = Literal["int8", "int4", "int4-mixed", "8da4w"]
 
-GROUP_SIZE = 32
-_aten = torch.ops.aten
-# Where each operator has its weight. `addmm` is how GPT-2 and its kin spell a linear layer, with the weight transposed.
-_WEIGHTS = {_aten.linear.default: 1, _aten.embedding.default: 0, _aten.addmm.default: 2}
+_aten, _torchao = torch.ops.aten, torch.ops.torchao
 
 
-def check_recipe(recipe: str | None) -> None:
+def check_recipe(recipe: str | None, is_calibrated: bool = False) -> None:
     if recipe not in (None, *get_args(Recipe)):
         raise InputError(f"quantize must be one of {', '.join(get_args(Recipe))}, but is {recipe!r}")
+    if is_calibrated and recipe in (None, "int8"):
+        raise InputError("calibration is for weights of 4 bits. Quantize with int4, or leave it out")
 
 
-def quantize_program(program: ExportedProgram, recipe: Recipe) -> None:
-    """Quantize the linear and embedding layers. The model's own tensors are not touched."""
-    parameters = program.graph_signature.inputs_to_parameters
-    layers = [
-        node
-        for node in program.graph.nodes
-        if node.target in _WEIGHTS
-        and (weight := node.args[_WEIGHTS[node.target]]).name in parameters
-        and weight.meta["val"].dim() == 2
-        and not node.kwargs
-    ]
+@torch.no_grad()
+def quantize_program(program: ExportedProgram, recipe: Recipe, samples: Sequence[Sample] = ()) -> None:
+    """Quantize the linear layers, experts and embeddings, calibrated on any `samples`. The model is not touched."""
+    layers = find_layers(program)
     if not layers:
         raise ExportError("quantize= found no linear or embedding layer in floating point. Leave it out, or use PT2E")
-    replaced = dict.fromkeys(node.args[_WEIGHTS[node.target]] for node in layers)
-    stored: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    for node in layers:
-        weight, is_transposed = (
-            program.state_dict[parameters[node.args[_WEIGHTS[node.target]].name]],
-            node.target is _aten.addmm.default,
-        )
-        rows = weight.T if is_transposed else weight
-        # Tied layers share their codes. A transpose or a slice of a weight has its address too.
-        if (key := (rows.data_ptr(), rows.shape, rows.stride(), rows.dtype)) not in stored:
-            stored[key] = _store_codes(program, node.name, rows.contiguous(), recipe)
-        _rewrite(node, stored[key], quantizes_input=recipe == "8da4w")
-    for weight in (weight for weight in replaced if not weight.users):
-        delete_constant_placeholder(program, weight)
+    in_8_bits = layers if recipe == "int8" else _ends(layers) if recipe == "int4-mixed" or samples else []
+    codes = _codes_by_identity(program, layers, {layer.identity for layer in in_8_bits}, samples)
+    stored: dict[Identity, tuple[Any, ...]] = {}
+    for layer in layers:
+        if layer.identity not in stored:
+            stored[layer.identity] = _store(program, layer.node.name, codes[layer.identity])
+        _rewrite(layer, stored[layer.identity], quantizes_input=recipe == "8da4w")
+    _drop_unused(program, {node for layer in layers for node in layer.weight_nodes})
     program.graph_module.recompile()
 
 
-def _store_codes(program: ExportedProgram, name: str, weight: torch.Tensor, recipe: Recipe) -> tuple[Any, ...]:
-    """The arguments of `dequantize_affine`. A row that groups do not divide has one scale."""
-    is_grouped = recipe != "int8" and weight.shape[1] % GROUP_SIZE == 0
-    block, limit = [1, GROUP_SIZE if is_grouped else weight.shape[1]], 128 if recipe == "int8" else 8
-    quantized = IntxUnpackedToInt8Tensor.from_hp(weight.detach(), block, getattr(torch, f"int{limit.bit_length()}"))
+def _codes_by_identity(
+    program: ExportedProgram, layers: Sequence[Layer], in_8_bits: Collection[Identity], samples: Sequence[Sample]
+) -> dict[Identity, Codes]:
+    rehearsal, codes = Rehearsal(program, samples), dict[Identity, Codes]()
+    for layer in counted("Calibrating" if samples else "Quantizing", layers):
+        key = layer.identity
+        if samples and key not in in_8_bits:
+            if key not in codes:
+                codes[key] = compensated_codes(layer.rows, layer.dtype, rehearsal.inputs_of(layer))
+            rehearsal.run_rounded(layer, codes[key].dequantized())
+        elif key not in codes:
+            codes[key] = nearest_codes(layer.rows, layer.dtype, 8 if key in in_8_bits else 4)
+    return codes
+
+
+def _ends(layers: Sequence[Layer]) -> list[Layer]:
+    """A text model's embeddings and output layer, where 4 bits cost the most."""
+    embeddings = [layer for layer in layers if layer.kind is Kind.EMBEDDING]
+    return [*embeddings, layers[-1]] if embeddings else []
+
+
+def _store(program: ExportedProgram, name: str, codes: Codes) -> tuple[Any, ...]:
+    """The arguments of `dequantize_affine`."""
+    parts = {"qdata": codes.codes, "scale": codes.scales, "zero_point": codes.zeros}
     with program.graph.inserting_before(next(iter(program.graph.nodes))):
-        codes, scale, zero = (
-            create_constant_placeholder(
-                program, program.graph, f"{name}_{part}", InputKind.PARAMETER, getattr(quantized, part)
-            )
-            for part in ("qdata", "scale", "zero_point")
-        )
-    return codes, block, scale, zero, torch.int8, -limit, limit - 1, weight.dtype
+        inputs = [
+            create_constant_placeholder(program, program.graph, f"{name}_{part}", InputKind.PARAMETER, tensor)
+            for part, tensor in parts.items()
+        ]
+    return codes.arguments(*inputs)
 
 
-def _rewrite(node: fx.Node, arguments: tuple[Any, ...], quantizes_input: bool) -> None:
-    insert, ops = Inserter(node), torch.ops.torchao
-    weight = insert.call(ops.dequantize_affine.default, *arguments)
-    if node.target is _aten.embedding.default:
-        node.update_arg(0, weight)
-        return
-    x, bias = node.args[1::-1] if node.target is _aten.addmm.default else (*node.args, None)[0:3:2]
-    assert isinstance(x, fx.Node)
-    if quantizes_input:
-        example, codes = x.meta["val"], (torch.int8, -128, 127)
-        block = [1] * (example.dim() - 1) + [arguments[0].meta["val"].shape[1]]
-        chosen = insert.call(ops.choose_qparams_affine.default, x, "ASYMMETRIC", block, *codes, None, None, torch.int8)
-        scale, zero = insert.item(chosen, 0), insert.item(chosen, 1)
-        quantized = insert.call(ops.quantize_affine.default, x, block, scale, zero, *codes)
-        x = insert.call(ops.dequantize_affine.default, quantized, block, scale, zero, *codes, example.dtype)
-    node.target, node.args = _aten.linear.default, (x, weight, bias)
+def _rewrite(layer: Layer, arguments: tuple[Any, ...], quantizes_input: bool) -> None:
+    node, insert = layer.node, Inserter(layer.node)
+    weight = insert.call(_torchao.dequantize_affine.default, *arguments)
+    if layer.kind is Kind.EMBEDDING:
+        node.update_arg(layer.signature.weight, weight)
+    elif layer.kind is Kind.EXPERTS:
+        node.update_arg(layer.signature.weight, insert.call(_aten.transpose.int, weight, -2, -1))
+    else:
+        x, bias = node.args[1::-1] if node.target is _aten.addmm.default else (*node.args, None)[0:3:2]
+        assert isinstance(x, fx.Node)
+        x = _through_8_bits(insert, x, layer.rows.shape[1]) if quantizes_input else x
+        node.target, node.args = _aten.linear.default, (x, weight, bias)
+
+
+def _through_8_bits(insert: Inserter, x: fx.Node, length: int) -> fx.Node:
+    """With a scale and a zero point for each vector of this length."""
+    example, codes = x.meta["val"], (torch.int8, -128, 127)
+    block = [1] * (example.dim() - 1) + [length]
+    chosen = insert.call(_torchao.choose_qparams_affine.default, x, "ASYMMETRIC", block, *codes, None, None, torch.int8)
+    scale, zero = insert.item(chosen, 0), insert.item(chosen, 1)
+    quantized = insert.call(_torchao.quantize_affine.default, x, block, scale, zero, *codes)
+    return insert.call(_torchao.dequantize_affine.default, quantized, block, scale, zero, *codes, example.dtype)
+
+
+def _drop_unused(program: ExportedProgram, nodes: set[fx.Node]) -> None:
+    for node in reversed(program.graph.nodes):
+        if node in nodes and not node.users:
+            if node.op == "placeholder":
+                delete_constant_placeholder(program, node)
+            else:
+                program.graph.erase_node(node)
