@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from vkdelegate.backend.decoder.hosting import attention_named, hosting, last_logits
+from vkdelegate.backend.compact import drop_idle_expansions
+from vkdelegate.backend.decoder.hosting import attention_named, carrying, hosting, last_logits
 from vkdelegate.backend.decoder.masks import Reach, is_same_mask, nearest_reach
 from vkdelegate.backend.decoder.operator import attend_as_asked
+from vkdelegate.backend.decoder.recurrences import Step, forgetful, recurrences_of
 from vkdelegate.backend.decoder.reference import watch
 from vkdelegate.backend.examples import user_placeholders
 from vkdelegate.backend.exporter import capture
@@ -23,6 +25,8 @@ from vkdelegate.serialization.symbolic import bounds
 _OPENING_TOKENS = 9
 _TRIAL_TOKENS = 3
 _AGREEMENT = 1e-3
+_END = "end_of_last_run"
+_OUT_OF_ORDER = "this model has a recurrent state, so a run must start at 0 or where the last one ended"
 
 
 class ContextTooLongError(ExportError):
@@ -39,7 +43,8 @@ class CachedDecoder(torch.nn.Module):
         self.model, self._context, self._reaches, self._asks_cache = model, context, reaches, asks_cache
 
     def forward(self, input_ids: torch.Tensor, start: torch.Tensor) -> Any:
-        positions, layers = start + torch.arange(input_ids.shape[1]), itertools.count()
+        positions = start + torch.arange(input_ids.shape[1])
+        layers, states = itertools.count(), itertools.count()
 
         def attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
             layer = next(layers)
@@ -47,12 +52,28 @@ class CachedDecoder(torch.nn.Module):
             values = self._stored(f"values{layer}", value, positions)
             return attend_as_asked(query, keys, values, start, self._reaches[layer], options), None
 
-        return last_logits(self.model, input_ids, start, attend, self._asks_cache)
+        def carry(shape: Sequence[int], step: Step) -> torch.Tensor:
+            state = self._buffer(f"state{next(states)}", shape, torch.float32)
+            result, following = step(torch.where(start > 0, state, 0))
+            state.copy_(following)
+            return result
+
+        with carrying(self.model, carry):
+            logits = last_logits(self.model, input_ids, start, attend, self._asks_cache)
+        if next(states):
+            end = self._buffer(_END, (1,), torch.int64)
+            torch._assert_async(((start == 0) | (start == end)).all(), _OUT_OF_ORDER)
+            end.copy_(positions[-1:] + 1)
+        return logits
+
+    def _buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """It is made by the first run, before tracing."""
+        if not hasattr(self, name):
+            self.register_buffer(name, torch.zeros(shape, dtype=dtype))
+        return self.get_buffer(name)
 
     def _stored(self, name: str, new: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        if not hasattr(self, name):
-            self.register_buffer(name, new.new_zeros(1, new.shape[1], self._context, new.shape[3]))
-        cache = self.get_buffer(name)
+        cache = self._buffer(name, (1, new.shape[1], self._context, new.shape[3]), new.dtype)
         torch.ops.aten.index_put_(cache, (None, None, positions), new.to(cache.dtype))
         return cache
 
@@ -88,11 +109,13 @@ def _mismatch(model: Any, tokens: torch.Tensor, length: int, reaches: Sequence[R
     return None if all(agreements) else "position encoding changes with the length of the text, as LongRoPE's does"
 
 
-def _checked_decoder(model: Any, tokens: torch.Tensor, context: int) -> CachedDecoder:
+def _checked_attention(model: Any, tokens: torch.Tensor, context: int) -> tuple[list[Reach], bool]:
+    """Each attention's reach, and whether the model takes positions from its cache."""
     reaches = [nearest_reach(call.mask, context) for call in watch(model, tokens, 0).calls]
-
     if not reaches:
-        raise ValueError("it never calls an attention function")
+        if not any(recurrences_of(model)):
+            raise ValueError("it never calls an attention function")
+        return [], False
 
     def mismatch(length: int, asks_cache: bool) -> str | None:
         return _mismatch(model, tokens, length, reaches, asks_cache)
@@ -105,8 +128,13 @@ def _checked_decoder(model: Any, tokens: torch.Tensor, context: int) -> CachedDe
             if safe <= _TRIAL_TOKENS:
                 raise ValueError("its results differ from the first tokens on")
             raise ContextTooLongError(type(model).__name__, cause, safe)
+    return reaches, asks_cache
 
-    # Whatever else carries a sequence's past, such as a recurrent layer or a bias by position, shows here.
+
+def _checked_decoder(model: Any, tokens: torch.Tensor, context: int) -> CachedDecoder:
+    with carrying(model, forgetful):
+        reaches, asks_cache = _checked_attention(model, tokens, context)
+    # Whatever else carries a sequence's past, such as an unknown recurrence or a bias by position, shows here.
     decoder, split = CachedDecoder(model, context, reaches, asks_cache).eval(), tokens.shape[1] // 2
     with attention_named(model, "eager"):
         expected = model(tokens, use_cache=False).logits[:, -1]
@@ -118,7 +146,8 @@ def _checked_decoder(model: Any, tokens: torch.Tensor, context: int) -> CachedDe
 
 
 def capture_decoder(model: Any, context: int, chunk: int, precision: Precision) -> ExportedProgram:
-    """Any `chunk` tokens or fewer run at once, at any place within `context`."""
+    """Any `chunk` tokens or fewer run at once, within `context`. A recurrent layer may lower that number."""
+    chunk = min([chunk, *(recurrence.longest_run for *_, recurrence in recurrences_of(model))])
     name = type(model).__name__
     tokens = torch.arange(min(_OPENING_TOKENS, context))[None] * 7 % model.get_input_embeddings().num_embeddings
     try:
@@ -128,11 +157,12 @@ def capture_decoder(model: Any, context: int, chunk: int, precision: Precision) 
         raise
     except Exception as error:
         raise ExportError(
-            f"{name} needs more than a key-value cache, or does not use transformers' attention interface ({error}). "
-            "Export it without --task text-generation"
+            f"{name} needs more than a key-value cache and the recurrent states that vkdelegate knows, or does not "
+            f"use transformers' attention interface ({error}). Export it without --task text-generation"
         ) from error
-    for key, cache in decoder.named_buffers(recurse=False):
-        setattr(decoder, key, torch.zeros_like(cache, dtype=torch.float16 if precision != "fp32" else None))
+    for key, buffer in decoder.named_buffers(recurse=False):
+        is_half = precision != "fp32" and key.startswith(("keys", "values"))
+        setattr(decoder, key, torch.zeros_like(buffer, dtype=torch.float16 if is_half else None))
 
     example = tokens[:, : min(chunk, _TRIAL_TOKENS)].clone(), torch.tensor([0])
     with hosting(model):
@@ -140,4 +170,9 @@ def capture_decoder(model: Any, context: int, chunk: int, precision: Precision) 
     count = Sizes().dimension(user_placeholders(program)[0].meta["val"].shape[1])
     if (guards := binding_guards(program.graph)) or bounds(count) != (1, chunk):
         raise ExportError(f"{name} computes differently for different numbers of tokens: {guards or bounds(count)}")
+    drop_idle_expansions(program)
     return program
+
+
+def is_recurrent(program: ExportedProgram) -> bool:
+    return _END in program.graph_signature.buffers

@@ -1,11 +1,14 @@
-"""Runs a transformers model around an attention function of ours."""
+"""Runs a transformers model around an attention function and recurrent layers of ours."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+
+from vkdelegate.backend.decoder.recurrences import Carry, recurrences_of
 
 Attend = Callable[..., tuple[torch.Tensor, None]]
 _OURS = "vkdelegate"
@@ -22,7 +25,7 @@ def attention_named(model: Any, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _replaced(module: torch.nn.Module, name: str, value: Any) -> Iterator[None]:
+def _replaced(module: object, name: str, value: Any) -> Iterator[None]:
     before = getattr(module, name)
     setattr(module, name, value)
     try:
@@ -47,7 +50,29 @@ def hosting(model: Any) -> Iterator[None]:
         yield
 
 
-class _LengthAlone(transformers.DynamicCache):
+@contextmanager
+def carrying(model: Any, carry: Carry) -> Iterator[None]:
+    """The model's recurrent layers get their states from `carry`."""
+    with ExitStack() as stack:
+        for source, name, recurrence in recurrences_of(model):
+            stack.enter_context(_replaced(source, name, partial(recurrence.function, carry)))
+        yield
+
+
+class KeysAndValues(transformers.DynamicCache):
+    """For use inside `carrying`: it holds no recurrent state."""
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def update_recurrent_state(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def get_recurrent_states_to_keep(self, *_: Any, **__: Any) -> int:
+        return 0
+
+
+class _LengthAlone(KeysAndValues):
     """Holds nothing, and tells where the tokens begin."""
 
     def __init__(self, start: torch.Tensor) -> None:

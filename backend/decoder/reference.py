@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.masking_utils import causal_mask_function, eager_mask
 
-from vkdelegate.backend.decoder.hosting import attention_named
+from vkdelegate.backend.decoder.hosting import KeysAndValues, attention_named
 from vkdelegate.backend.decoder.masks import MaskFunction
 
 _WATCHED = "vkdelegate_watched"
@@ -36,10 +36,12 @@ def _made_up_past(model: Any, tokens: torch.Tensor, length: int) -> Any:
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
-    past = transformers.DynamicCache()
+    past = KeysAndValues()
     if length:
         model(tokens, past_key_values=past, use_cache=True, logits_to_keep=1)
         for layer in past.layers:
+            if not layer.is_initialized:  # it has no attention, but the model may ask it for the past's length
+                layer.update(torch.zeros(1, 1, 1, 1), torch.zeros(1, 1, 1, 1))
             keys, values = (noise(*x.shape[:-2], length + 1, x.shape[-1]) for x in (layer.keys, layer.values))
             layer.keys, layer.values = keys[..., 1:, :], values[..., :-1, :]
     return past
@@ -66,4 +68,6 @@ def watch(model: Any, tokens: torch.Tensor, start: int) -> Reference:
     with attention_named(model, _WATCHED):
         past = _made_up_past(model, tokens, start)
         calls.clear()
-        return Reference(calls, model(tokens, past_key_values=past, use_cache=True, logits_to_keep=1).logits[:, -1])
+        positions = start + torch.arange(tokens.shape[1])[None]
+        output = model(tokens, position_ids=positions, past_key_values=past, use_cache=True, logits_to_keep=1)
+        return Reference(calls, output.logits[:, -1])
