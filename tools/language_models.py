@@ -1,33 +1,23 @@
 """Loads a Hugging Face causal model with its tokenizer."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
-import transformers
 from torch.export import ExportedProgram
 
-from vkdelegate.backend.decoder import ContextTooLongError, capture_decoder
+from vkdelegate.backend.decoder import ContextTooLongError, capture_decoder, is_recurrent
+from vkdelegate.backend.decoder.drawing import sampler_file
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.graph import Precision
 from vkdelegate.serialization.text_model import SAMPLING_SETTINGS, TextModel
-from vkdelegate.tools.checkpoints import load_checkpoint, load_config
+from vkdelegate.tools.causal_checkpoints import load_causal, load_tokenizer
 
 _log = logging.getLogger("vkdelegate")
 _DEFAULT_CONTEXT = 2048
 _LONGEST_CHUNK = 512
+_MOST_LOGITS_FOR_THE_HOST = 1 << 14  # it samples from so few sooner than a second program would
 _TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_k": 50}
-
-
-def _load_tokenizer(name: str) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        # For a folder with no tokenizer's files, transformers makes up one that has only special tokens.
-        if tokenizer.is_fast and len(tokenizer) > len(tokenizer.all_special_ids):
-            return tokenizer
-    except (OSError, ValueError, TypeError):
-        pass
-    _log.warning("%s has no tokenizer, so its file can run on token ids but cannot generate text", name)
-    return None
 
 
 def _own_sampling(config: Any) -> dict[str, float]:
@@ -53,11 +43,7 @@ def _describe(model: Any, tokenizer: Any, context: int) -> TextModel:
 
 
 def capture_language_model(name: str, length: int | None, precision: Precision) -> tuple[ExportedProgram, TextModel]:
-    if load_config(name).is_encoder_decoder:
-        raise ExportError(
-            f"{name} has an encoder, without which its decoder says nothing of the input. Leave out --task"
-        )
-    checkpoint = load_checkpoint(name, transformers.AutoModelForCausalLM)
+    checkpoint = load_causal(name)
     model = checkpoint.model
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or length or _DEFAULT_CONTEXT
     context = length or min(limit, _DEFAULT_CONTEXT)
@@ -72,4 +58,8 @@ def capture_language_model(name: str, length: int | None, precision: Precision) 
         _log.warning("The context is %d tokens, because beyond that the model's %s", context, error.cause)
         exported = capture_decoder(model, context, min(context, _LONGEST_CHUNK), precision)
     checkpoint.check_use(exported, model)
-    return exported, _describe(model, _load_tokenizer(name), context)
+    if (tokenizer := load_tokenizer(name)) is None:
+        _log.warning("%s has no tokenizer, so its file can run on token ids but cannot generate text", name)
+    vocabulary = exported.graph.output_node().args[0][-1].meta["val"].shape[-1]
+    sampler = sampler_file(vocabulary) if vocabulary > _MOST_LOGITS_FOR_THE_HOST else b""
+    return exported, replace(_describe(model, tokenizer, context), is_recurrent=is_recurrent(exported), sampler=sampler)

@@ -40,10 +40,10 @@ class Generation(Iterator[str]):
         self.prefill_seconds = self.decode_seconds = 0.0
         self.finish_reason: FinishReason | None = None
         language = language_of(program._file)
-        self._model, self._most, self._sampler, self._stops = language.model, most, sampler, stops or StopStrings(None)
+        self._model, self._most, self._stops = language.model, most, stops or StopStrings(None)
         if self._stops.stops:
             language.check_has_tokenizer()
-        self._decoder = Decoder(program, language.model, self.prompt_tokens)
+        self._decoder = Decoder(program, language.model, self.prompt_tokens, sampler)
         self._text = Detokenizer(partial(language.text, keeps_special=shows_special_tokens), self.prompt_tokens)
         self._pieces = filter(None, self._stream())
 
@@ -77,7 +77,7 @@ class Generation(Iterator[str]):
 
     def _next_piece(self) -> str:
         started = time.perf_counter()
-        token = self._decoder.next_token(self._sampler)
+        token = self._decoder.next_token()
         piece = "" if token in self._model.stop_tokens else self._stops.add(self._text.add(token))
         seconds = time.perf_counter() - started
         if self.tokens:

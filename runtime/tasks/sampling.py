@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from vkdelegate.serialization.errors import InputError, UnsupportedError
 
+NOT_FINITE = "the model's logits are not finite. If it overflows in fp16, export it in fp32"
 _BLOCK = 256
 
 
@@ -48,7 +49,7 @@ class Sampler:
         logits = self._penalized(logits, past)
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
-            raise UnsupportedError("the model's logits are not finite. If it overflows in fp16, export it in fp32")
+            raise UnsupportedError(NOT_FINITE)
         if not self.temperature:
             return best
         if self.top_k and self.top_k < logits.size:

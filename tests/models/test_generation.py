@@ -1,15 +1,28 @@
 """`generate` and `chat`, on a small random model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from language_support import SMALL, byte_tokenizer, finished, greedy, random_model
+from language_support import (
+    SMALL,
+    assert_drawn_from,
+    byte_tokenizer,
+    chances_in_transformers,
+    finished,
+    greedy,
+    random_model,
+)
 from support import command
+from vkdelegate.backend.decoder.drawing import sampler_file
 from vkdelegate.backend.exporter import write_program
 from vkdelegate.partitioner import VulkanPartitioner
-from vkdelegate.runtime import InputError, generate, load
+from vkdelegate.runtime import InputError, UnsupportedError, generate, load
+from vkdelegate.runtime.tasks.device_sampling import DeviceSampler
+from vkdelegate.runtime.tasks.sampling import Sampler
 from vkdelegate.tools.language_models import capture_language_model
 
 OWN_SAMPLING = {"temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3}
@@ -24,6 +37,7 @@ def tiny(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     transformers.GenerationConfig(do_sample=True, eos_token_id=256, **OWN_SAMPLING).save_pretrained(folder)
     program, text_model = capture_language_model(str(folder), 64, "fp32")
+    text_model = replace(text_model, sampler=sampler_file(260))  # as a larger vocabulary would have
     write_program(program, folder / "lm.pte", VulkanPartitioner(targets=None), text_model.as_appendix())
     return folder / "lm.pte", model, tokenizer
 
@@ -110,6 +124,37 @@ def test_the_models_own_sampling_is_used_when_asked_for(program):
 
     assert tokens(model_sampling=True) == tokens(**OWN_SAMPLING, top_k=50) != tokens()
     assert tokens(model_sampling=True, temperature=0, repetition_penalty=1) == tokens()
+
+
+@pytest.fixture(scope="module")
+def sampling_program():
+    with load(sampler_file(1500)) as program:
+        yield program
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.7, "top_p": 0.8},
+        {"temperature": 3.0, "top_p": 0.05},
+        {"temperature": 1.5, "min_p": 0.1, "top_p": 0.9, "repetition_penalty": 1.2},
+    ],
+    ids=str,
+)
+def test_the_device_samples_as_transformers_does(sampling_program, settings):
+    logits = np.random.default_rng(0).normal(0, 3, 1500).astype(np.float32)
+    logits[::7] = -np.inf
+    past, sampler = logits.argsort()[[-1, -3, -3, 700]], DeviceSampler(sampling_program, Sampler(**settings, seed=0))
+    tokens = [sampler.pick(logits[None], past) for _ in range(500)]
+    assert_drawn_from(tokens, chances_in_transformers(logits, past, settings))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_the_device_refuses_logits_that_are_not_finite(sampling_program, value):
+    logits = np.zeros((1, 1500), np.float32)
+    logits[0, 900] = value
+    with pytest.raises(UnsupportedError, match="not finite"):
+        DeviceSampler(sampling_program, Sampler(1.0)).pick(logits, np.array([], int))
 
 
 @pytest.mark.parametrize(
