@@ -2,25 +2,35 @@
 
 import logging
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from vkdelegate.runtime.program import Program, load
 from vkdelegate.runtime.tasks.chat import Tools
-from vkdelegate.runtime.tasks.decoder import Decoder
 from vkdelegate.runtime.tasks.detokenizer import Detokenizer
-from vkdelegate.runtime.tasks.prompts import Prompt, language_of
+from vkdelegate.runtime.tasks.prompts import Language, Prompt
+from vkdelegate.runtime.tasks.responses import SourceLanguage
 from vkdelegate.runtime.tasks.sampling import Sampler
 from vkdelegate.runtime.tasks.stops import StopStrings
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import ProgramFile, Source
+from vkdelegate.serialization.task_model import TextToTextModel, read_task_model, task_of
 from vkdelegate.serialization.text_model import SAMPLING_SETTINGS
 
 DEFAULT_NEW_TOKENS = 256
 FinishReason = Literal["end", "stop", "length", "context"]
 
 _log = logging.getLogger("vkdelegate")
+_languages: weakref.WeakKeyDictionary[ProgramFile, Language] = weakref.WeakKeyDictionary()
+
+
+def language_of(file: ProgramFile) -> Language:
+    if file not in _languages:
+        task = read_task_model(file) if task_of(file) else None
+        _languages[file] = SourceLanguage(task) if isinstance(task, TextToTextModel) else Language(file)
+    return _languages[file]
 
 
 class Generation(Iterator[str]):
@@ -43,8 +53,9 @@ class Generation(Iterator[str]):
         self._model, self._most, self._stops = language.model, most, stops or StopStrings(None)
         if self._stops.stops:
             language.check_has_tokenizer()
-        self._decoder = Decoder(program, language.model, self.prompt_tokens, sampler)
-        self._text = Detokenizer(partial(language.text, keeps_special=shows_special_tokens), self.prompt_tokens)
+        self._decoder = language.decoder(program, self.prompt_tokens, most, sampler)
+        self._opening = language.opening(self.prompt_tokens)
+        self._text = Detokenizer(partial(language.text, keeps_special=shows_special_tokens), self._opening)
         self._pieces = filter(None, self._stream())
 
     @property
@@ -73,7 +84,7 @@ class Generation(Iterator[str]):
             return "end"
         if len(self.tokens) >= self._most:
             return "length"
-        return "context" if len(self.prompt_tokens) + len(self.tokens) > self._model.context else None
+        return "context" if len(self._opening) + len(self.tokens) > self._model.context else None
 
     def _next_piece(self) -> str:
         started = time.perf_counter()
@@ -124,6 +135,8 @@ def generate(
     seed: int | None = None,
 ) -> Generation:
     """Continue `prompt` with a model from `vkdelegate export --task text-generation`, or with its loaded program.
+
+    A model from `--task text2text-generation` answers the prompt instead.
 
     The prompt is text, token ids, or a conversation as a list of `{"role": ..., "content": ...}`. With `chat`, text is
     a user's message. `tools` are JSON schemas for the chat template. The answer ends before any string in `stop`.

@@ -1,37 +1,28 @@
 """Turns a prompt into tokens, with the tokenizer in a language model's file."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.program import Program
 from vkdelegate.runtime.tasks.chat import Messages, Tools, render_chat
-from vkdelegate.serialization.errors import InputError, ToolchainError, damaged
+from vkdelegate.runtime.tasks.decoder import Decoder
+from vkdelegate.runtime.tasks.sampling import Sampler
+from vkdelegate.runtime.tasks.texts import load_tokenizer
+from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.text_model import read_text_model
 
 Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
 
 
-def read_tokenizer(text: str) -> Any:
-    """From a tokenizer.json, whose truncation and padding are turned off."""
-    try:
-        from tokenizers import Tokenizer
-    except ModuleNotFoundError as error:
-        raise ToolchainError("generating text needs tokenizers. Install it: `pip install tokenizers`") from error
-    try:
-        tokenizer: Any = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises no narrower class
-        raise damaged(f"its tokenizer cannot be read ({error})") from error
-    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+class TokenSource(Protocol):
+    reused: int  # how many of the prompt's tokens were in the cache
+
+    def next_token(self) -> int: ...
 
 
 class Language:
@@ -39,7 +30,7 @@ class Language:
 
     def __init__(self, file: ProgramFile) -> None:
         self.model = read_text_model(file)
-        self._tokenizer = None if self.model.tokenizer is None else read_tokenizer(self.model.tokenizer)
+        self._tokenizer = None if self.model.tokenizer is None else load_tokenizer(self.model.tokenizer)
         forward = file.method("forward")
         self._vocabulary = forward.slots[forward.outputs[-1]].shape[-1]
 
@@ -79,16 +70,14 @@ class Language:
             )
         return tokens
 
+    def opening(self, prompt: list[int]) -> list[int]:
+        """The tokens that an answer follows."""
+        return prompt
+
+    def decoder(self, program: Program, prompt: list[int], most: int, sampler: Sampler) -> TokenSource:
+        return Decoder(program, self.model, prompt, sampler)
+
     def _encoded(self, text: str, adds_special: bool) -> list[int]:
         self.check_has_tokenizer()
         assert self._tokenizer is not None
         return list(self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=adds_special).ids)
-
-
-_languages: weakref.WeakKeyDictionary[ProgramFile, Language] = weakref.WeakKeyDictionary()
-
-
-def language_of(file: ProgramFile) -> Language:
-    if file not in _languages:
-        _languages[file] = Language(file)
-    return _languages[file]

@@ -1,5 +1,6 @@
 """Embeddings, classification and text to text, against transformers."""
 
+import itertools
 import json
 
 import numpy as np
@@ -11,7 +12,7 @@ from task_models import BART, BERT, assert_same, exported, saved, word_tokenizer
 
 from support import ROOT, quick
 from vkdelegate.backend import ExportError
-from vkdelegate.runtime import InputError
+from vkdelegate.runtime import InputError, generate
 from vkdelegate.runtime.tasks.pipelines import pipeline
 
 TEXTS = ["the cat sat on the mat", "", "Hello", "rain, rain? on the 7 cats.", "a b", "the mat", "héllo \U0001f600"]
@@ -129,6 +130,9 @@ def test_text_to_text_is_the_greedy_text_of_transformers(make, tmp_path):
         assert answers == list(map(expected, texts))
         assert len({answer["generated_text"] for answer in answers}) > 2
         assert ours(TEXTS[0], generate_kwargs={"max_new_tokens": 4}) == [expected(TEXTS[0], max_new_tokens=4)]
+        streams = [generate(ours.program, text, max_new_tokens=19) for text in texts[:2]]
+        in_turns = itertools.zip_longest(*streams, fillvalue="")  # each displaces the other's cache
+        assert [{"generated_text": "".join(pieces)} for pieces in zip(*in_turns)] == answers[:2]
         with pytest.raises(InputError, match="num_beams"):
             ours("cat", num_beams=4)
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
-from vkdelegate.runtime.tasks.generation import DEFAULT_NEW_TOKENS, Generation, make_sampler
-from vkdelegate.runtime.tasks.prompts import Language, language_of
+from vkdelegate.runtime.tasks.generation import DEFAULT_NEW_TOKENS, Generation, language_of, make_sampler
+from vkdelegate.runtime.tasks.prompts import Language
 from vkdelegate.runtime.tasks.stops import StopStrings
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import ProgramFile
@@ -47,7 +47,7 @@ def generate(
     timeout: common.Timeout = DEFAULT_TIMEOUT,
     as_json: common.Json = False,
 ) -> None:
-    """Stream text from a model that was exported with --task text-generation."""
+    """Stream text from a model that was exported with --task text-generation or text2text-generation."""
     file, stops = ProgramFile(model), StopStrings(stop)
     sampler = make_sampler(file, model_sampling, temperature, top_k, top_p, min_p, repetition_penalty, seed)
     tokens = language_of(file).checked_tokens(prompt, chat)
