@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -41,6 +41,12 @@ def _tokens(text: str, name: str) -> list[int]:
         return list(transformers.AutoTokenizer.from_pretrained(name).encode(text, verbose=False))
     except Exception as error:  # transformers raises many kinds
         raise InputError(f"calibrating on text needs the tokenizer of '{name}', which cannot be loaded") from error
+
+
+def sole_method(programs: Mapping[str, ExportedProgram]) -> ExportedProgram:
+    if len(programs) > 1:
+        raise InputError(f"calibration needs a model of one method, but this has {', '.join(programs)}. Leave it out")
+    return next(iter(programs.values()))
 
 
 def samples_of(calibration: Calibration, program: ExportedProgram, model: object) -> list[Sample]:
