@@ -78,7 +78,7 @@ def _linear_attention(
 
 def _by_head(x: Tensor, groups: int, heads: int) -> Tensor:
     """From [1, tokens, groups * size] to [heads, tokens, size]."""
-    grouped = x[0].unflatten(1, (groups, -1)).transpose(0, 1)
+    grouped: Tensor = x[0].unflatten(1, (groups, -1)).transpose(0, 1)
     return grouped[:, None].expand(-1, heads // groups, -1, -1).flatten(0, 1)
 
 

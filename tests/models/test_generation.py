@@ -173,3 +173,16 @@ def test_the_device_refuses_logits_that_are_not_finite(sampling_program, value):
 def test_bad_arguments_are_named(program, prompt, options, message):
     with pytest.raises(InputError, match=message):
         generate(program, prompt, **options)
+
+
+def test_chat_keeps_the_system_message_and_forgets_the_oldest_turns(tiny, program):
+    def answer(*turns):
+        roles = ("system", "user", "assistant", "user")
+        messages = [{"role": role, "content": text} for role, text in zip(roles, ("S", *turns))]
+        return "".join(generate(program, messages, max_new_tokens=3))
+
+    typed = ["a", "b", "c" * 30, "d" * 80, "/clear", "a", "/exit", "unread"]
+    result = command("chat", tiny[0], "--system", "S", "--max-new-tokens", 3, input="\n".join(typed))
+    expected = answer("a"), answer("a", answer("a"), "b"), answer("c" * 30), answer("a")
+    assert result.returncode == 0 and result.stdout.split() == "\n".join(expected).split()
+    assert "the oldest 4 messages are forgotten" in result.stderr and "left out: the prompt has 98" in result.stderr
