@@ -35,6 +35,7 @@ CELLS = tuple((count, position) for position in POSITIONS for count in COUNTS)
 SHAPES = {
     "smollm2_135m": (49152, 576, 1536, 30, 9, 3),
     "llama_1b": (128256, 2048, 8192, 16, 32, 8),
+    "llama_3b": (128256, 3072, 8192, 28, 24, 8),
 }
 CASES = ("smollm2_135m", "llama_1b", "llama_1b:int8", "llama_1b:int4")
 MOST_ERROR = 0.02  # of logits that get a time

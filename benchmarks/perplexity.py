@@ -1,10 +1,9 @@
-"""A language model's perplexity under each quantization recipe, beside that of torchao's own run in PyTorch.
+"""A language model's perplexity under each quantization recipe, beside that of the same weights in PyTorch.
 
-python benchmarks/perplexity.py [--model NAME] [--text FILE]
+python benchmarks/perplexity.py [--model NAME] [--text FILE] [--calibrate FILE]
 """
 
 import argparse
-import copy
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,21 +11,15 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 from models import FirstOutput
-from torchao import quantization as ao
 
-from vkdelegate.backend import export
+from vkdelegate.backend.calibration import samples_of
+from vkdelegate.backend.exporter import capture, write_program
+from vkdelegate.backend.quantizer import quantize_program
+from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.runtime import load
 
 WINDOW = 256
-INT4 = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))
-INT8 = ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
-# For linear layers, and for embeddings.
-RECIPES = {
-    None: (),
-    "int8": (INT8, INT8),
-    "int4": (INT4, INT4),
-    "8da4w": (ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)), INT4),
-}
+RECIPES = ("fp32", "int8", "int4", "int4-mixed", "8da4w")
 
 
 def perplexity(logits: list[torch.Tensor], windows: torch.Tensor) -> float:
@@ -40,25 +33,30 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="by default, 'Execution model' from Python's own documentation")
     parser.add_argument("--windows", type=int, default=6, help=f"how many runs of {WINDOW} tokens")
+    parser.add_argument("--calibrate", type=Path, help="add int4 that is calibrated on this text")
+    parser.add_argument("--recipes", nargs="*", choices=RECIPES, default=RECIPES)
     options = parser.parse_args()
     text = options.text.read_text("utf-8-sig") if options.text else topics["execmodel"]
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model).encode(text))
     windows = tokens.unfold(0, WINDOW, WINDOW)[: options.windows]
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_cache=False)
     model = FirstOutput(model).eval()
-    for recipe, configs in RECIPES.items():
-        theirs = copy.deepcopy(model)
-        for config, kind in zip(configs, (torch.nn.Linear, torch.nn.Embedding)):
-            ao.quantize_(theirs, config, lambda module, _, kind=kind: isinstance(module, kind))
+    cases = [(recipe, None) for recipe in options.recipes] + [("int4", options.calibrate)] * bool(options.calibrate)
+    for recipe, calibration in cases:
+        traced = capture(model, (windows[:1].clone(),), None, None)
+        if recipe != "fp32":
+            quantize_program(traced, recipe, samples_of(calibration, traced, model) if calibration else ())
+        theirs = traced.module()  # before writing uses the program up
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.pte")
-            export(model, (windows[:1].clone(),), path, quantize=recipe, targets=None)
+            write_program(traced, path, VulkanPartitioner(targets=None))
             with load(path) as program:
                 ours = [torch.from_numpy(program.run(window[None].numpy())[0]) for window in windows]
             print(
-                f"{recipe or 'fp32'}: {path.stat().st_size / 1e6:.0f} MB, {perplexity(ours, windows):.3f} on "
-                f"{program.device_name}, {perplexity([theirs(window[None]) for window in windows], windows):.3f} in "
-                f"PyTorch, over {windows.numel()} tokens",
+                f"{recipe}{', calibrated' if calibration else ''}: {path.stat().st_size / 1e6:.0f} MB, "
+                f"{perplexity(ours, windows):.3f} on {program.device_name}, "
+                f"{perplexity([theirs(window[None]) for window in windows], windows):.3f} in PyTorch, "
+                f"over {windows.numel()} tokens",
                 flush=True,
             )
 
