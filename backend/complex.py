@@ -1,21 +1,24 @@
-"""Rewrites complex arithmetic, such as a rotary embedding's, as arithmetic on real and imaginary parts.
+"""Takes complex tensors out of a program: each becomes its real and its imaginary part.
 
-Either every complex tensor of a program is rewritten, or none is.
+Either every complex tensor of a program is rewritten, or none is. An input or output is viewed as pairs of reals.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from executorch.backends.transforms.utils import create_constant_placeholder, delete_constant_placeholder
+from executorch.backends.transforms.utils import delete_constant_placeholder
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves
 
-from vkdelegate.backend.editing import Inserter
-from vkdelegate.backend.translator import aten_overload
+from vkdelegate.backend.complex_formulas import FORMULAS
+from vkdelegate.backend.editing import Inserter, add_constant
+from vkdelegate.backend.translator import aten_overload, operator_name
 
 _aten = torch.ops.aten
+_ROUNDS = 3  # of decomposing what has no rule, which may give more such operators
 
 
 class _Parts(NamedTuple):
@@ -25,7 +28,17 @@ class _Parts(NamedTuple):
 
 def _is_complex(node: object) -> bool:
     example = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return isinstance(example, torch.Tensor) and example.is_complex()
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(example))
+
+
+def _involved(graph: fx.Graph) -> list[fx.Node]:
+    """A transform may be complex only inside."""
+
+    def is_involved(node: fx.Node) -> bool:
+        is_transform = operator_name(node).startswith(("aten.fft_", "aten.stft", "aten.angle", "aten._neg_view"))
+        return is_transform or any(map(_is_complex, (node, *node.all_input_nodes)))
+
+    return list(filter(is_involved, graph.nodes))
 
 
 class _Rewriter(Inserter):
@@ -41,20 +54,12 @@ class _Rewriter(Inserter):
         both = self.call(_aten.broadcast_tensors.default, [real, imag])
         return _Parts(self.item(both, 0), self.item(both, 1))
 
-    def polar(self, length: fx.Node, angle: fx.Node) -> _Parts:
-        return _Parts(*(self._times(self.call(wave.default, angle), length) for wave in (_aten.cos, _aten.sin)))
-
     def conjugate(self, z: _Parts) -> _Parts:
         return _Parts(z.real, self.call(_aten.neg.default, z.imag))
 
-    def multiply(self, a: Any, b: Any) -> _Parts:
-        a, b = (a, b) if isinstance(a, _Parts) else (b, a)
-        if not isinstance(b, _Parts | complex):
-            return _Parts(self._times(a.real, b), self._times(a.imag, b))
-        return _Parts(
-            self.call(_aten.sub.Tensor, self._times(a.real, b.real), self._times(a.imag, b.imag)),
-            self.call(_aten.add.Tensor, self._times(a.real, b.imag), self._times(a.imag, b.real)),
-        )
+    def reshape(self, z: _Parts, shape: Any) -> _Parts:
+        """A part need not lie in memory as the whole did."""
+        return _Parts(*(self.call(_aten.reshape.default, part, shape) for part in z))
 
     def each_part(self, *args: Any, **kwargs: Any) -> _Parts:
         def part(number: int) -> fx.Node:
@@ -65,68 +70,69 @@ class _Rewriter(Inserter):
 
         return _Parts(part(0), part(1))
 
-    def _times(self, a: fx.Node, b: Any) -> fx.Node:
-        return self.call(_aten.mul.Tensor, a, b)
 
-
-_VIEWS = "view _unsafe_view squeeze unsqueeze expand permute transpose t slice select repeat flip"
-# These do the same to both parts, given that their first operand is the only one with values.
-_LINEAR = {getattr(_aten, name) for name in f"{_VIEWS} index index_select gather clone neg sum mean".split()}
-_COMBINING = (_aten.add, _aten.sub, _aten.cat, _aten.stack)
+_MOVING = "squeeze unsqueeze expand permute transpose t slice select repeat flip roll unfold diagonal"
+_GATHERING = "index index_select gather index_put slice_scatter select_scatter reflection_pad1d"
+# These do the same to both parts, given that every operand with values is complex.
+_LINEAR = {getattr(_aten, name) for name in f"{_MOVING} {_GATHERING} clone neg sum mean cumsum".split()}
 _RULES: dict[Any, Callable[..., Any]] = {
     _aten.view_as_complex: _Rewriter.split,
     _aten.view_as_real: _Rewriter.join,
     _aten.complex: _Rewriter.broadcast,
-    _aten.polar: _Rewriter.polar,
-    _aten.mul: _Rewriter.multiply,
-    _aten.abs: lambda insert, z: insert.call(_aten.hypot.default, *z),
-    _aten.angle: lambda insert, z: insert.call(_aten.atan2.default, z.imag, z.real),
     _aten.sym_size: lambda insert, z, axis: insert.call(_aten.sym_size.int, z.real, axis),
+    _aten._neg_view: lambda insert, x: insert.call(_aten.neg.default, x),
     _aten._assert_tensor_metadata: lambda *_, **__: None,
-    **dict.fromkeys((_aten._conj, _aten.conj_physical), _Rewriter.conjugate),
-    **dict.fromkeys((_aten._to_copy, _aten.alias, _aten.detach), lambda _, z, *__, **___: z),
-    **dict.fromkeys((*_LINEAR, *_COMBINING), _Rewriter.each_part),
+    **dict.fromkeys((_aten.view, _aten._unsafe_view), _Rewriter.reshape),
+    **dict.fromkeys((_aten._conj, _aten.conj_physical, _aten._conj_physical), _Rewriter.conjugate),
+    **dict.fromkeys((_aten.alias, _aten.detach, _aten.lift_fresh_copy), lambda _, z: z),
+    **dict.fromkeys(_LINEAR, _Rewriter.each_part),
 }
 
 
 def _rule(node: fx.Node) -> Callable[..., Any] | None:
     overload = aten_overload(node)
     packet = overload and overload.overloadpacket
-    dtypes = {x.meta["val"].dtype for x in (node, *node.all_input_nodes) if _is_complex(x)}
-    if packet in _COMBINING:
-        operands: Any = node.args[0] if isinstance(node.args[0], list) else node.args
-        is_mixed = not all(map(_is_complex, operands)) or isinstance(node.kwargs.get("alpha"), complex)
-    elif packet in (*_LINEAR, _aten._to_copy):
-        is_cast = packet in _LINEAR and node.kwargs.get("dtype") is not None
-        is_mixed = is_cast or not (_is_complex(node) and _is_complex(node.args[0]))
-    else:
-        is_mixed = False
-    return None if is_mixed or len(dtypes) > 1 else _RULES.get(packet)
+    examples = [source.meta.get("val") for source in node.all_input_nodes]
+    has_real_values = any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in examples)
+    is_cast = node.kwargs.get("dtype") is not None or overload is _aten.view.dtype
+    return None if is_cast or (packet in _LINEAR and has_real_values) else _RULES.get(packet)
+
+
+def _with_formulas(program: ExportedProgram) -> ExportedProgram:
+    """It also becomes functional, so that nothing is changed through a view."""
+    defaults = torch.export.default_decompositions()
+    for number in range(_ROUNDS):
+        lacking = {node.target for node in _involved(program.graph) if not _rule(node)}
+        known = [target for target in lacking if target in FORMULAS or target in defaults]
+        if known or not number:
+            program = program.run_decompositions({op: defaults[op] for op in known if op in defaults} | FORMULAS)
+    return program
 
 
 def _store_parts(program: ExportedProgram, name: str, constant: torch.Tensor) -> _Parts:
-    def store(suffix: str, part: torch.Tensor) -> Any:
-        return create_constant_placeholder(program, program.graph, name + suffix, InputKind.PARAMETER, part.clone())
-
     values = constant.detach().resolve_conj()
-    with program.graph.inserting_before(next(iter(program.graph.nodes))):
-        return _Parts(store("_real", values.real), store("_imag", values.imag))
+    return _Parts(*(add_constant(program, f"{name}_{part}", getattr(values, part).clone()) for part in _Parts._fields))
 
 
 def split_complex(original: ExportedProgram) -> ExportedProgram:
-    if not any(map(_is_complex, original.graph.nodes)):
+    if not _involved(original.graph):
         return original
-    program: ExportedProgram = original.run_decompositions({})  # so that nothing is changed through a view
+    program = _with_formulas(original)
     graph, specs = program.graph, {spec.arg.name: spec for spec in program.graph_signature.input_specs}
-    involved = [node for node in graph.nodes if any(map(_is_complex, (node, *node.all_input_nodes)))]
-    constants = [node for node in involved if node.name in specs and specs[node.name].kind != InputKind.USER_INPUT]
-    rules = {node: _rule(node) for node in involved if node not in constants}
-    if not all(rules.values()):
+    involved = _involved(graph)
+    given = [node for node in involved if node.op == "placeholder"]
+    constants = [node for node in given if specs[node.name].kind != InputKind.USER_INPUT]
+    rules = {node: _rule(node) for node in involved if node.op == "call_function"}
+    is_state = (specs[node.name].target in program.graph_signature.buffers_to_mutate.values() for node in constants)
+    if not all(rules.values()) or any(is_state):
         return original
 
-    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)  # shared until now
+    program._constants = dict(program.constants)  # shared until now
     tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
     stored = {node: _store_parts(program, node.name, tensors[specs[node.name].target]) for node in constants}
+    for node in (node for node in given if node not in constants and node.users):
+        first = _Rewriter(next(x for x in graph.nodes if x.op != "placeholder"))
+        stored[node] = first.split(first.call(_aten.view_as_real.default, node))
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         for node, rule in rules.items():
             assert rule is not None
@@ -135,9 +141,14 @@ def split_complex(original: ExportedProgram) -> ExportedProgram:
                 stored[node] = result
             elif result is not None:
                 node.replace_all_uses_with(result)
+        output = graph.output_node()
+        for node in (node for node in output.all_input_nodes if node in stored and node.op != "placeholder"):
+            last = _Rewriter(output)
+            output.replace_input_with(node, last.call(_aten.view_as_complex.default, last.join(stored[node])))
     for node in reversed(rules):
         graph.erase_node(node)
     for node in constants:
-        delete_constant_placeholder(program, node)
+        if not node.users:
+            delete_constant_placeholder(program, node)
     program.graph_module.recompile()
     return program

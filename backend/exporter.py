@@ -32,6 +32,7 @@ from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
 from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
+from vkdelegate.backend.stand_ins import tracing_stand_ins, writing_stand_ins
 from vkdelegate.backend.typical_shapes import TypicalShapes
 from vkdelegate.backend.weights import release_weights
 from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError, VkDelegateError
@@ -92,7 +93,7 @@ def check_destination(path: Path, *sources: str) -> None:
 def capture(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     report("Tracing the model")
     try:
-        with torch.no_grad():
+        with torch.no_grad(), tracing_stand_ins():
             arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
             arguments, kwargs, dynamic_shapes = separate_examples(model, arguments, dict(kwargs or {}), dynamic_shapes)
             exported = torch.export.export(model, arguments, kwargs, dynamic_shapes=dynamic_shapes)
@@ -172,7 +173,7 @@ def lower_program(exported: Programs, partitioner: BasePartitioner) -> Executorc
         # Without this pass, a mutated buffer that stays on the CPU starts as uninitialized memory.
         buffers = [name for each in lowered for name in each.graph_signature.inputs_to_buffers]
         passes = [InitializedMutableBufferPass([name for name in buffers if ANCHOR not in name])]
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), writing_stand_ins():
             warnings.filterwarnings("ignore", "Mutation on a buffer")
             return edge.to_executorch(ExecutorchBackendConfig(passes=passes, memory_planning_pass=_MemoryPlanning()))
     except VkDelegateError:

@@ -11,6 +11,8 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from vkdelegate.backend.anchor import anchored, has_anchor, with_anchor
 from vkdelegate.backend.control_flow.flattening import construct_around, has_control_flow
@@ -21,6 +23,7 @@ from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import is_checked_on_the_device
 from vkdelegate.backend.preprocess import VkDelegate
 from vkdelegate.backend.progress import counted
+from vkdelegate.backend.recurrent import RECURRENT
 from vkdelegate.backend.rewrites import (
     check_trace,
     decomposed,
@@ -47,6 +50,7 @@ from vkdelegate.backend.translator import (
 )
 from vkdelegate.backend.typical_shapes import symbol_values
 from vkdelegate.compiler.ops.lowering import lower_node
+from vkdelegate.compiler.ops.measures import UNMEASURED, is_measure
 from vkdelegate.serialization.errors import ExportError, UnsupportedError
 
 _log = logging.getLogger("vkdelegate")
@@ -87,15 +91,16 @@ class BasePartitioner(Partitioner):
         return with_anchor(make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program)))))
 
     def _as_delegable(self, original: ExportedProgram) -> ExportedProgram:
-        """Control flow is delegated whole, or else left to ExecuTorch."""
+        """Control flow and recurrent layers are delegated whole, or else left as they are."""
         own = with_own_operators(original)
         program = with_lowerable_operators(own)
         for node in () if own is original else decomposed(program).graph.nodes:
-            if (construct := construct_around(node)) and (reason := self.refusal(node)):
+            construct = construct_around(node) or (node.target is RECURRENT and "recurrent layer")
+            if construct and (reason := self.refusal(node)):
                 problem = f"{operator_name(node)} in a {construct} stays on the CPU, because {reason}"
                 if construct == "while_loop":
                     raise ExportError(f"{problem}, and ExecuTorch has no such loop. Move it out of the loop")
-                _log.warning("ExecuTorch will run the model's control flow: %s", problem)
+                _log.warning("The model's branches and loops are left to ExecuTorch: %s", problem)
                 return with_lowerable_operators(original)
         return program
 
@@ -161,12 +166,13 @@ class BasePartitioner(Partitioner):
                 return self.refusal(user)
             if not (is_data_check(node) or _is_measured_item(node)) and isinstance(node.meta.get("val"), _NOT_A_TENSOR):
                 return "it works on a number that is not a size"
-            count = len(lower_node(Translator().node(node)))
+            lowered = lower_node(Translator().node(node))
         except UnsupportedError as error:
             return str(error)
-        if any(
-            user.target is operator.getitem and user.users and user.args[1] not in range(count) for user in node.users
-        ):
+        if _sizes_from_data(node) - _sizes_from_data(*node.all_input_nodes) and not any(map(is_measure, lowered)):
+            return UNMEASURED
+        results = range(len(lowered))
+        if any(user.target is operator.getitem and user.users and user.args[1] not in results for user in node.users):
             return "the model uses a result that serves the backward pass"
         return None
 
@@ -188,6 +194,12 @@ class BasePartitioner(Partitioner):
         for node in left:
             place = f" in {node.module_path}" if node.module_path else ""
             _log.warning("%s (%s%s) stays on the CPU: %s", node.name, node.op, place, node.reason)
+
+
+def _sizes_from_data(*nodes: fx.Node) -> set[object]:
+    examples = tree_leaves([node.meta.get("val") for node in nodes])
+    sizes = (size for x in examples for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in free_unbacked_symbols(size)}
 
 
 def _is_measured_item(node: fx.Node) -> bool:

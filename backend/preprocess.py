@@ -101,6 +101,7 @@ def build_graph(
             tensor = cast(torch.Tensor, tensors[str(spec.target)])
             if is_widened(node):
                 value = replace(value, dtype="float32")
+            tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             if spec.target in mutated:
                 state = replace(value, name=str(spec.target), data=store_weight(store, tensor, value.dtype, "fp32"))
                 translator.values[node] = states[spec.target] = state

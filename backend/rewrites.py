@@ -8,10 +8,13 @@ from vkdelegate.backend.control_flow.flattening import flatten_control_flow
 from vkdelegate.backend.custom import CUSTOM_OPERATORS
 from vkdelegate.backend.edge_sizes import try_edge_sizes
 from vkdelegate.backend.examples import refuse_merged_inputs
+from vkdelegate.backend.folding import fold_constants
 from vkdelegate.backend.linspace import truncate_linspace_ends
 from vkdelegate.backend.numbers import numbers_to_tensors
+from vkdelegate.backend.recurrent import with_whole_recurrent_layers
 from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.saved_guards import restore_saved_guards
+from vkdelegate.backend.selection import with_bounded_selections
 from vkdelegate.compiler.ops import LOWERINGS
 
 # Decomposed, these would be slower, would overflow in half, or would compute with floats made from dynamic sizes.
@@ -37,11 +40,11 @@ def check_trace(program: ExportedProgram) -> None:
 
 def with_own_operators(program: ExportedProgram) -> ExportedProgram:
     """A copy, if anything changes. ExecuTorch has no kernels for these, so they have to be delegated."""
-    return flatten_control_flow(program)
+    return with_whole_recurrent_layers(flatten_control_flow(program))
 
 
 def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
-    return truncate_linspace_ends(numbers_to_tensors(split_complex(program)))
+    return truncate_linspace_ends(numbers_to_tensors(split_complex(fold_constants(with_bounded_selections(program)))))
 
 
 @without_cpu_libraries()

@@ -9,7 +9,7 @@ from torch import fx
 from vkdelegate.backend.custom import CUSTOM_OPERATORS
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.compiler.ops.registry import TAKES_ITEMS
-from vkdelegate.serialization.dtypes import DTYPES
+from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, MAX_RANK, Argument, Node, Value
 
@@ -70,7 +70,7 @@ def only_asserts(node: fx.Node) -> bool:
 
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
-    if name not in DTYPES:
+    if name not in NUMPY_DTYPES:
         raise UnsupportedError(f"{name} is not a supported dtype")
     return name
 

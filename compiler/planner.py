@@ -89,7 +89,7 @@ class Planner:
             self.storages[tensor] = replace(self.storages[tensor], dtype=tensor.dtype)
         for value in (value for value in values if self._can_be_shown(value)):
             shown = self.lowered.tensors[value].field
-            tap = Pointwise(value.shape, value.dtype, shown, output_number=len(self.outputs), purpose=Purpose.TAP)
+            tap = Pointwise(*value.real_form, shown, output_number=len(self.outputs), purpose=Purpose.TAP)
             for tensor in topological_order([tap], skip=known.__contains__):
                 inliner.visit(tensor)
                 known.add(tensor)

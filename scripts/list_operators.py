@@ -11,6 +11,8 @@ from vkdelegate.shaders.operations import OPERATIONS, spelling
 # Export rewrites these before a partitioner sees them.
 REWRITTEN = {
     "aten._native_batch_norm_legit.default": "aten._native_batch_norm_legit_functional.default",
+    "aten._fft_c2r.default": "vkdelegate.fourier_to_real.default",
+    "aten._fft_r2c.default": "vkdelegate.fourier_of_real.default",
     "aten.atan2.out": "aten.atan2.default",
     "aten.resize_.default": "aten.resize.default",
 }
@@ -59,6 +61,13 @@ def page() -> str:
             ),
             120,
         ),
+        textwrap.fill(
+            "Those of `vkdelegate` are what export makes of `cond`, `while_loop`, `scan`, `map`, `nn.LSTM`, `nn.GRU`, "
+            "`nn.RNN`, `torch.fft`, `stft`, `istft`, `unique`, `nms` and `batched_nms`; see "
+            "[Branches, loops and sizes from data](control-flow.md). Windows such as `hann_window`, and whatever a "
+            "model makes in float64 from constants alone, are computed at export.",
+            120,
+        ),
         "## On the CPU",
         "\n".join(
             ["| Overloads | Why |", "| --- | --- |", *(f"| {listing(ops)} | {why} |" for why, ops in on_cpu.items())]
@@ -69,11 +78,10 @@ def page() -> str:
             for case in (
                 f"It needs one of these in float64, which GLSL lacks: {listing(single_only)}.",
                 "A tensor is sparse or 8-bit floating point, or a size that depends on data has no upper bound.",
-                "A tensor is complex, and the model does more with complex tensors than make, view, add and multiply "
-                "them, or has one as an input or output.",
+                "A tensor is complex, and the model goes beyond "
+                "[these operators](control-flow.md#fourier-transforms-and-complex-numbers).",
                 "It takes a float that is known only in a run, where that sets a shape, a variance's correction or a "
                 "matrix product's factors. A size such as `int(length * 1.5)` is no obstacle.",
-                "`index` selects by a mask, so that the shape of its result depends on data.",
                 "Dropout is on, or the model uses a result of `_embedding_bag` that serves the backward pass.",
             )
         ),

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from vkdelegate.serialization import postfix
 from vkdelegate.serialization.conditions import Condition, decode_conditions, encode_conditions
-from vkdelegate.serialization.dtypes import BITS, DTYPES
+from vkdelegate.serialization.dtypes import BITS, COMPLEX, NUMPY_DTYPES
 from vkdelegate.serialization.errors import FormatError, damaged
 from vkdelegate.serialization.symbolic import Dim, Expr, Shape, Symbol, symbols_in
 from vkdelegate.serialization.tables import Record, schema
@@ -38,6 +38,11 @@ class Value:
     shape: Shape
     data: WeightData | None = None
     equals: Dim | None = None
+
+    @property
+    def real_form(self) -> tuple[Shape, str]:
+        """The shape and dtype that kernels see."""
+        return ((*self.shape, 2), "float32") if self.dtype == COMPLEX else (self.shape, self.dtype)
 
 
 Argument: TypeAlias = "bool | int | float | str | Value | Expr | tuple[Argument, ...] | None"
@@ -230,6 +235,6 @@ def _is_consistent(graph: Graph) -> bool:
         and defined.issuperset((*graph.outputs, *(value for update in graph.updates for value in update)))
         and all(symbol.low <= size <= symbol.high for sizes in graph.named_sizes for symbol, size in sizes.items())
         and all(symbol.low <= symbol.high for symbol in graph.symbols)
-        and all(value.dtype in DTYPES and (not value.data or value.data.dtype in BITS) for value in graph.values)
+        and all(value.dtype in NUMPY_DTYPES and (not value.data or value.data.dtype in BITS) for value in graph.values)
         and all(size >= 0 for value in graph.values for size in value.shape if isinstance(size, int))
     )

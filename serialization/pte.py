@@ -34,6 +34,7 @@ SCALAR_TYPES = {
     5: "float16",
     6: "float32",
     7: "float64",
+    9: "complex64",
     11: "bool",
     15: "bfloat16",
     27: "uint16",

@@ -61,6 +61,7 @@ _SPELLINGS: dict[str, dict[tuple[str, ...], str]] = {
     "rsqrt": {_FLOAT: "inversesqrt({0})", ("double",): "1.0 / sqrt({0})"},
     "exp": {_REALS: "exact_exp({0})"},
     "log": {_REALS: "exact_log({0})"},
+    "logaddexp": {_FLOAT: "max({0}, {1}) + exact_log1p(exact_exp({0} == {1} ? 0.0 : -abs({0} - {1})))"},
     "sigmoid": {_FLOAT: "sigmoid({0})"},
     "atan2": {_FLOAT: "exact_atan2({0}, {1})"},
     **{name: {_FLOAT: f"exact_{name}({{0}})"} for name in _REWRITTEN},

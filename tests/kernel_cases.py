@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
+import torchvision.ops
 from torch import nn
 
 from support import Traced
@@ -14,6 +15,11 @@ def _attention(precision):
     mask[0, 0, 5] = False
     inputs = torch.randn(1, 2, 67, 16), torch.randn(1, 2, 75, 16), torch.randn(1, 2, 75, 20), mask
     return Traced(F.scaled_dot_product_attention, *inputs, precision=precision)
+
+
+def _suppression():
+    boxes = torch.rand(77, 4) + torch.tensor([0, 0, 1, 1])
+    return Traced(lambda boxes, scores: torchvision.ops.nms(boxes, scores, 0.5), boxes, torch.rand(77))
 
 
 def _few_queries(q, k, v):
@@ -36,6 +42,8 @@ CASES = {
     "reduce": lambda: Traced(lambda x: x.sum(1), torch.randn(3, 136, 12)),
     "norm": lambda: Traced(lambda x: F.layer_norm(x, [200]), torch.randn(35, 200) + 3),
     "scan": lambda: Traced(lambda x: x.cumsum(1), torch.randint(-9, 9, (11, 301))),
+    "fourier": lambda: Traced(lambda x: torch.view_as_real(torch.fft.rfft(x)), torch.randn(11, 84)),
+    "sieve": _suppression,
     "depthwise": lambda: Traced(nn.Conv2d(24, 24, (3, 5), (2, 1), 2, groups=24), torch.randn(2, 24, 9, 11)),
     "matmul_shared": lambda: Traced(nn.Linear(300, 133), torch.randn(131, 300)),
     "matmul_cooperative": lambda: Traced(nn.Linear(600, 136), torch.randn(131, 600), precision="fp16"),

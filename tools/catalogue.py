@@ -24,6 +24,7 @@ _EXAMPLES: dict[str, Callable[[], workloads.Workload]] = {
     "attention_shared": lambda: workloads.attention(40, 72),
     "attention_vector": lambda: workloads.attention(1, 72),
     "depthwise": lambda: workloads.convolution(9, 16, is_depthwise=True),
+    "fourier": lambda: workloads.fourier(40, 200),
     "matmul_cooperative": lambda: workloads.linear(40, 48, 320, "fp16"),
     "matmul_half": lambda: workloads.linear(40, 48, 320, "fp16-fast"),
     "matmul_integer": lambda: workloads.integer_matmul(40, 48, 320),
@@ -34,6 +35,7 @@ _EXAMPLES: dict[str, Callable[[], workloads.Workload]] = {
     "pointwise": lambda: workloads.on_rows("add", 40, 200),
     "reduce": lambda: workloads.on_rows("sum", 40, 200),
     "scan": lambda: workloads.on_rows("cumsum", 40, 200),
+    "sieve": lambda: workloads.suppression(200),
     "transpose": lambda: workloads.on_rows("transpose", 40, 200),
 }
 

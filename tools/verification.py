@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from vkdelegate.backend.control_flow.interpreter import LoopInterpreter
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.settings import Settings
@@ -44,7 +45,7 @@ class Verdict:
     finding: Finding | None
 
 
-class _Recorder(fx.Interpreter):
+class _Recorder(LoopInterpreter):
     """Keeps every result, under the name that the graph gives it."""
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -52,7 +53,8 @@ class _Recorder(fx.Interpreter):
         self.results: dict[str, Any] = {}
 
     def run_node(self, node: fx.Node) -> Any:
-        result = self.results[node.name] = super().run_node(node)
+        if (result := super().run_node(node)) is not None:
+            self.results[node.name] = result
         if isinstance(result, list | tuple):
             self.results.update({f"{node.name}.{number}": item for number, item in enumerate(result)})
         return result

@@ -36,7 +36,8 @@ class _Builder:
 
     def call(self, op: str, shape: tuple[int, ...], *arguments: Any, dtype: str = "float32") -> Value:
         result = Value(f"result{len(self._nodes)}", dtype, shape)
-        self._nodes.append(Node(f"aten.{op}", {str(n): argument for n, argument in enumerate(arguments)}, (result,)))
+        name = op if op.startswith("vkdelegate.") else f"aten.{op}"
+        self._nodes.append(Node(name, {str(n): argument for n, argument in enumerate(arguments)}, (result,)))
         return result
 
     def finish(self, expected: Callable[..., Array]) -> Workload:
@@ -105,6 +106,23 @@ def attention(queries: int, keys: int, precision: Precision = "fp32") -> Workloa
     operands = [build.tensor(1, 2, rows, 32) for rows in (queries, keys, keys)]
     build.call("scaled_dot_product_attention.default", (1, 2, queries, 32), *operands, None, 0.0, False, 1.0, False)
     return build.finish(lambda q, k, v: _softmax(q @ k.swapaxes(2, 3)) @ v)
+
+
+def fourier(rows: int, length: int) -> Workload:
+    build = _Builder()
+    build.call("vkdelegate.fourier.default", (rows, length, 2), build.tensor(rows, length, 2), False)
+    return build.finish(
+        lambda pairs: np.fft.fft(pairs.view(np.complex64), axis=1).astype(np.complex64).view(np.float32)
+    )
+
+
+def suppression(boxes: int) -> Workload:
+    """No overlap exceeds its threshold, so that the number of boxes kept is known."""
+    build = _Builder()
+    build.call(
+        "vkdelegate.nms.default", (boxes,), build.tensor(boxes, 4), build.tensor(boxes), None, 1.0, dtype="int64"
+    )
+    return build.finish(lambda _, scores: np.argsort(-scores, kind="stable"))
 
 
 def on_rows(kind: str, rows: int, length: int) -> Workload:

@@ -211,7 +211,7 @@ RESULT_AXIS = Index("result", 2)  # marks what varies with a kernel's result
 
 @dataclass(frozen=True, eq=False)
 class Result(Scalar):
-    """The element that a kernel has just computed, as its epilogue sees it. A gate's kernel computes two."""
+    """The element that a kernel has just computed, as its epilogue sees it. A kernel of gates computes several."""
 
     part: int
 
@@ -243,12 +243,13 @@ class Purpose(Enum):
     OUTPUT = auto()
     TAP = auto()  # an output that only observes: it is computed from what is stored anyway, in a kernel of its own
     CHECK = auto()  # nothing reads it, but it may fail the run
+    MEASURE = auto()  # a size from data, which fails the run if it is out of bounds
     REPORT = auto()  # an int32 for the executor
     UPDATE = auto()  # it is written over the tensor's `state`
 
     @property
     def is_result(self) -> bool:
-        return self in (Purpose.OUTPUT, Purpose.TAP, Purpose.CHECK, Purpose.REPORT, Purpose.UPDATE)
+        return self in (Purpose.OUTPUT, Purpose.TAP, Purpose.CHECK, Purpose.MEASURE, Purpose.REPORT, Purpose.UPDATE)
 
     @property
     def is_kept(self) -> bool:
@@ -413,7 +414,7 @@ def rewrite(
     positions: Mapping[Atom, Dim] | None = None,
     mask: Mask = (),
     on_load: Callable[[Load], Scalar] | None = None,
-    result_part: int | None = None,
+    earlier_parts: int = 0,
 ) -> Scalar:
     """Substitute `positions` for axes, add `mask` to every load, and then pass each load through `on_load`."""
     done: dict[Scalar, Scalar] = {}
@@ -432,8 +433,8 @@ def rewrite(
         match node:
             case Op(dtype, name, arguments):
                 return Op(dtype, name, tuple(map(visit, arguments)))
-            case Result(dtype) if result_part is not None:
-                return Result(dtype, result_part)
+            case Result(dtype, part):
+                return Result(dtype, earlier_parts + part)
             case IndexValue(dtype, value):
                 return cast(replace(value, substitute), dtype)
             case Select(dtype, conditions, inside, outside):

@@ -7,6 +7,10 @@ MAX_HEAD_SIZE = 256  # the smallest attention tile of this size fits the shared 
 MAX_HELD_ELEMENTS = 64  # of a norm's row, in the registers of one thread
 MAX_NORM_ROW = PORTABLE_THREADS * MAX_HELD_ELEMENTS
 MAX_DEPTHWISE_TAPS_X = 15
+MAX_FOURIER_LENGTH = 1024  # two copies of a row fill the least shared memory
+MAX_RADIX = 127  # a stage takes this many terms for each point
+MAX_SIEVED = 1024
+WORD_BITS = 32
 
 # These keep a thread far from lavapipe's limit of 65,535 loop steps.
 MAX_KEYS = 32768

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vkdelegate.compiler.ir.expressions import Field, Op, Purpose, Slot, Tensor, cast
+from vkdelegate.compiler.ir.expressions import Field, Purpose, Slot, Tensor, cast
+from vkdelegate.compiler.ir.operations import after
 from vkdelegate.compiler.ir.primitives import Pointwise, for_purpose
 from vkdelegate.serialization.symbolic import Dim, Shape, Symbol, upper
 
@@ -69,7 +70,7 @@ class Loop:
         writers = [*firsts, *nexts, *rows]
         if goes_on is not None:
             # The counter keeps even a condition that never changes inside the loop.
-            flag = Op("int32", "after", (cast(step, "int32"), cast(goes_on[()], "int32")))
+            flag = after(cast(step, "int32"), cast(goes_on[()], "int32"))
             writers.append(for_purpose(Purpose.REPORT, Field((), flag)))
         return [
             *(self._contents(first, first.shape, self.steps % _TURNS, writers, True) for first in firsts),

@@ -24,13 +24,13 @@ from vkdelegate.serialization.symbolic import Dim, at_least
 
 
 def identity(operation: str, dtype: str) -> Const:
-    """The value that "add", "mul", "max" or "min" leaves unchanged."""
+    """The value that "add", "mul", "max", "min" or "logaddexp" leaves unchanged."""
     if operation in ("add", "mul"):
         return constant(operation == "mul", dtype)
     if dtype in INTEGERS:
         limits = np.iinfo(dtype)
         return constant(limits.min if operation == "max" else limits.max, dtype)
-    return constant(operation == "min" if dtype == "bool" else -math.inf if operation == "max" else math.inf, dtype)
+    return constant(operation == "min" if dtype == "bool" else math.inf if operation == "min" else -math.inf, dtype)
 
 
 def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
@@ -43,6 +43,11 @@ def where(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
 def unrounded(value: Scalar) -> Scalar:
     """The same value, whose sources stay single under `precision="fp16"`."""
     return Op(value.dtype, "unrounded", (value,))
+
+
+def after(*steps: Scalar) -> Scalar:
+    """The last. The others are computed for the checks in them."""
+    return Op(steps[-1].dtype, "after", steps)
 
 
 def lookup(value: Scalar, size: Dim, faults: bool = True) -> Dim:

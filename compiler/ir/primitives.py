@@ -133,6 +133,23 @@ class Depthwise(Tensor):
     dilation: tuple[int, int]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Fourier(Tensor):
+    """The transform of each row of [rows, length, part], in a stage for each of the length's `radices`."""
+
+    values: Field
+    roots: Field  # of unity, as [length, part]
+    radices: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sieve(Tensor):
+    """Whether each item is kept: it is if it is a candidate, and conflicts with no earlier one that is kept."""
+
+    candidates: Field
+    conflicts: Field  # [item, word], with a bit for each earlier item
+
+
 @dataclass(frozen=True)
 class Scoring:
     scale: float

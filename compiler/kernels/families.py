@@ -8,6 +8,7 @@ from vkdelegate.compiler.kernels import (
     attention_vector,
     custom,
     depthwise,
+    fourier,
     matmul,
     matmul_register,
     matvec,
@@ -15,6 +16,7 @@ from vkdelegate.compiler.kernels import (
     pointwise,
     reduce,
     scan,
+    sieve,
     transpose,
 )
 from vkdelegate.compiler.kernels.family import Costs, Family, Job
@@ -29,6 +31,8 @@ _BY_PRIMITIVE: dict[type[Tensor], tuple[Family, ...]] = {
     primitives.Matmul: (matmul, matmul_register, matvec),
     primitives.Depthwise: (depthwise,),
     primitives.Attention: (attention, attention_register, attention_vector),
+    primitives.Fourier: (fourier,),
+    primitives.Sieve: (sieve,),
     primitives.Custom: (custom,),
 }
 FAMILIES = {template: family for group in _BY_PRIMITIVE.values() for family in group for template in family.TEMPLATES}

@@ -1,6 +1,6 @@
 """Gathers: pointwise tensors whose positions are read from other tensors."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from itertools import zip_longest
 
 from vkdelegate.compiler.ir.expressions import Scalar, Tensor
@@ -8,7 +8,6 @@ from vkdelegate.compiler.ir.operations import lookup, where
 from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, read, replaced, reshape
 from vkdelegate.compiler.ops.registry import lowers
-from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape
 
@@ -55,11 +54,8 @@ def checked_position(index: Tensor, at: At, size: Dim) -> Dim:
     return lookup(where(value < 0, value + size, value), size)
 
 
-@lowers("index.Tensor", "_unsafe_index.Tensor")
-def index(out: Value, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in ("bool", "uint8") for index in given.values()):
-        raise UnsupportedError("the shape of a selection by mask depends on data")
+def gathered(x: Tensor, given: Mapping[int, Tensor], shape: Shape) -> Tensor:
+    """`x` indexed by integers along the axes that are `given`."""
     start = first_indexed_axis(given)
     end = start + len(broadcast_shape(given.values()))
 
@@ -72,4 +68,4 @@ def index(out: Value, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
             ]
         )
 
-    return pointwise(out.shape, element)
+    return pointwise(shape, element)

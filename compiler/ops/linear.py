@@ -34,7 +34,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return reduce_field("add", (batch, m, n), (k,), term)
 
 
-def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
+def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
     """[..., k] times [n, k]."""
     rows = product(x.shape[:-1])
     a, b = aligned_rows(x), aligned_rows(weight)
@@ -48,13 +48,13 @@ def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
 @lowers("linear")
 def linear(out: Value, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     matrix = weight if weight.rank == 2 else reshape(weight, (1, *weight.shape))
-    return add_bias(reshape(_times_transposed(x, matrix), out.shape), bias)
+    return add_bias(reshape(times_transposed(x, matrix), out.shape), bias)
 
 
 @lowers("bilinear")
 def bilinear(out: Value, left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, height, width = weight.shape
-    partial = _times_transposed(right, reshape(weight, (outputs * height, width)))
+    partial = times_transposed(right, reshape(weight, (outputs * height, width)))
 
     def term(at: At, step: At) -> Scalar:
         return partial[(*at[:-1], at[-1] * height + step[0])] * cast(left[(*at[:-1], *step)], partial.dtype)
@@ -64,7 +64,7 @@ def bilinear(out: Value, left: Tensor, right: Tensor, weight: Tensor, bias: Tens
 
 @lowers("mm")
 def mm(out: Value, a: Tensor, b: Tensor) -> Tensor:
-    return _times_transposed(a, move_axis(b, 0, 1))
+    return times_transposed(a, move_axis(b, 0, 1))
 
 
 @lowers("bmm")

@@ -10,10 +10,12 @@ from vkdelegate.compiler.ir.primitives import Pointwise, Scatter, Source, for_pu
 from vkdelegate.compiler.ops.common import convert, expand, full
 from vkdelegate.compiler.ops.custom import lower_custom
 from vkdelegate.compiler.ops.in_place import IN_PLACE
-from vkdelegate.compiler.ops.measures import Measures, is_measure
+from vkdelegate.compiler.ops.measures import UNMEASURED, Measures, is_measure
 from vkdelegate.compiler.ops.registry import TAKES_ALL_RESULTS, reason_for_missing
 from vkdelegate.compiler.ops.rms_norms import with_rms_norms
+from vkdelegate.compiler.ops.views import COMPLEX_VIEWS
 from vkdelegate.serialization.conditions import Condition
+from vkdelegate.serialization.dtypes import COMPLEX
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import CUSTOM_VARIANTS, Argument, Graph, Node, Value
 from vkdelegate.serialization.symbolic import Dim, Symbol, symbols_in
@@ -45,7 +47,7 @@ class Lowered:
 
 
 def source(value: Value) -> Source:
-    return Source(value.shape, value.dtype, "weight" if value.data else "input", value)
+    return Source(*value.real_form, "weight" if value.data else "input", value)
 
 
 def lower_node(
@@ -63,8 +65,10 @@ def lower_node(
             return tuple(map(resolve, argument))
         return tensor_of(argument) if isinstance(argument, Value) else argument
 
+    if node.op not in COMPLEX_VIEWS and any(value.dtype == COMPLEX for value in (*node.operands, *node.results)):
+        raise UnsupportedError(f"{COMPLEX} is not a supported dtype")
     if all(0 in result.shape for result in node.results):
-        return [full(result.shape, 0, result.dtype) for result in node.results]
+        return [_conform(full((), 0, "bool"), result) for result in node.results]
     arguments = list(map(resolve, node.arguments.values()))
     if CUSTOM_VARIANTS in node.arguments:
         return lower_custom(node, dict(zip(node.arguments, arguments)))
@@ -77,12 +81,12 @@ def lower_node(
 
 def _conform(tensor: Tensor, declared: Value) -> Tensor:
     """Equal dynamic sizes can be spelled differently; the graph's spelling is the one that readers expect."""
-    if 0 in declared.shape:
-        return full(declared.shape, 0, declared.dtype)
-    sizes = zip(tensor.shape, declared.shape)
-    if tensor.rank != len(declared.shape) or any(isinstance(a - b, int) and a != b for a, b in sizes):
-        raise UnsupportedError(f"its lowering gives shape {list(tensor.shape)} for {list(declared.shape)}")
-    return convert(pointwise(declared.shape, tensor.__getitem__), declared.dtype)
+    shape, dtype = declared.real_form
+    if 0 in shape:
+        return full(shape, 0, dtype)
+    if tensor.rank != len(shape) or any(isinstance(a - b, int) and a != b for a, b in zip(tensor.shape, shape)):
+        raise UnsupportedError(f"its lowering gives shape {list(tensor.shape)} for {list(shape)}")
+    return convert(pointwise(shape, tensor.__getitem__), dtype)
 
 
 def lower(graph: Graph) -> Lowered:
@@ -110,6 +114,8 @@ def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tenso
         try:
             results = lower_node(node, tensors.__getitem__, writable)
             results += [new for tensor in filter(is_measure, results) for new in measures.note(tensor)]
+            if not all(measures.knows(result.shape) for result in node.results):
+                raise UnsupportedError(UNMEASURED)
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot run {node.op} ({node.module_path}): {error}. Upgrade vkdelegate") from error
         tensors.update(zip(node.results, results))
@@ -118,7 +124,7 @@ def _lower(graph: Graph, states: dict[Value, Source], writable: Collection[Tenso
 
     def output(number: int, value: Value) -> Tensor:
         tensor = tensors[value] if value.equals is None else full((), value.equals, value.dtype)
-        return Pointwise(value.shape, value.dtype, tensor.field, output_number=number, purpose=Purpose.OUTPUT)
+        return Pointwise(*value.real_form, tensor.field, output_number=number, purpose=Purpose.OUTPUT)
 
     def update(state: Value, new: Tensor) -> Tensor:
         if isinstance(new, Scatter) and new.state is state:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
-from vkdelegate.compiler.ir.expressions import Clamped, Field, Lookup, Op, Purpose, Scalar, Tensor, cast, op
-from vkdelegate.compiler.ir.operations import require, where
+from vkdelegate.compiler.ir.expressions import Clamped, Field, Lookup, Purpose, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.operations import after, require, where
 from vkdelegate.compiler.ir.primitives import Pointwise, for_purpose
 from vkdelegate.serialization.conditions import Condition
 from vkdelegate.serialization.errors import UnsupportedError
-from vkdelegate.serialization.symbolic import INT32_MAX, Dim, Symbol, bounds, exact_divide, replace, symbols_in
+from vkdelegate.serialization.symbolic import INT32_MAX, Dim, Shape, Symbol, bounds, exact_divide, replace, symbols_in
+
+UNMEASURED = "the shape of its result depends on data"
 
 
 def measure(size: Dim, value: Scalar) -> Tensor:
@@ -56,6 +58,9 @@ class Measures:
         agrees = require(op("eq", value, size), "a size that depends on data is not the one that the model requires")
         return [for_purpose(Purpose.CHECK, Field((), agrees))]
 
+    def knows(self, shape: Shape) -> bool:
+        return symbols_in(*shape) <= self._known
+
     def _definition(self, symbol: Symbol, size: Dim, value: Scalar) -> Tensor:
         # Once a model has checked that a size is even, say, the trace writes it as twice another symbol.
         offset = _with(size, symbol, 0)
@@ -78,4 +83,4 @@ class Measures:
                 checks.append(require(holds, f"the model, as it was exported, requires {condition.text}"))
                 self.conditions_on_host.remove(condition)
                 self.margins_on_device.append(condition.margin)
-        return for_purpose(Purpose.KEPT, Field((), Op("int32", "after", (*checks, bounded))))
+        return for_purpose(Purpose.MEASURE, Field((), after(*checks, bounded)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vkdelegate.compiler.ir.expressions import Number, Scalar, Tensor, cast, op
-from vkdelegate.compiler.ir.operations import identity, select, where
+from vkdelegate.compiler.ir.operations import after, identity, require, select, where
 from vkdelegate.compiler.ir.positions import flatten
 from vkdelegate.compiler.ir.primitives import Scan, pointwise
 from vkdelegate.compiler.ops.common import (
@@ -12,6 +12,7 @@ from vkdelegate.compiler.ops.common import (
     compute_dtype,
     convert,
     elementwise,
+    may_be_empty,
     move_axis,
     padded,
     reduce,
@@ -38,11 +39,20 @@ def _count(x: Tensor, axes: Sequence[int]) -> Dim:
     return product(x.shape[axis] for axis in axes)
 
 
+def _extremes(operation: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    found, count = reduce(operation, x, axes), _count(x, axes)
+    if not may_be_empty(count):
+        return found
+    exists = require(cast(count, "int32") > 0, "the model takes the largest or smallest of no elements")
+    return pointwise(found.shape, lambda at: after(exists, found[at]))
+
+
 def _register_plain(operation: str, *names: str) -> None:
     @lowers(*names)
     def plain(out: Value, x: Tensor, dims: Dims | str = None, *_: object) -> Tensor:
         operand = convert(convert(x, out.dtype), compute_dtype(out.dtype))
-        return reshape(reduce(operation, operand, _axes(x, dims)), out.shape)
+        combine = _extremes if operation in ("max", "min") else reduce
+        return reshape(combine(operation, operand, _axes(x, dims)), out.shape)
 
 
 _register_plain("add", "sum.dim_IntList", "sum")
@@ -86,13 +96,13 @@ def matches_extreme(value: Scalar, extreme: Scalar) -> Scalar:
 def _extreme(operation: str, x: Tensor, dims: Dims) -> tuple[Tensor, Tensor]:
     """The extreme, and the first position that holds it."""
     axes = _axes(x, dims)
-    extreme = reduce(operation, x, axes)
+    extreme = _extremes(operation, x, axes)
 
     def candidate(at: At) -> Scalar:
         place = cast(flatten([at[axis] for axis in axes], [x.shape[axis] for axis in axes]), "int32")
         return where(matches_extreme(x[at], extreme[at]), place, identity("min", "int32"))
 
-    return extreme, reduce("min", pointwise(x.shape, candidate), axes)
+    return extreme, _extremes("min", pointwise(x.shape, candidate), axes)
 
 
 def _register_extreme(operation: str) -> None:
@@ -140,6 +150,7 @@ def _register_scan(operation: str, name: str) -> None:
 
 _register_scan("add", "cumsum")
 _register_scan("mul", "cumprod")
+_register_scan("logaddexp", "logcumsumexp")
 
 
 def _register_running_extreme(operation: str) -> None:

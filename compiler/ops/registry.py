@@ -18,10 +18,9 @@ TAKES_ALL_RESULTS: set[str] = set()
 
 # Why operators whose names hold these words have no lowering. This only words the refusal.
 _REASONS = {
-    "it is a Fourier transform": ("fft",),
     "it draws random numbers": ("rand", "bernoulli", "multinomial", "uniform"),
     "it belongs to the backward pass": ("backward",),
-    "the shape of its result depends on data": ("nonzero", "unique", "masked_select"),
+    "its input sets no bound on the size of its result": ("bincount", "repeat_interleave"),
 }
 
 

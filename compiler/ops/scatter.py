@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
-from vkdelegate.compiler.ir.operations import identity, lookup, select, where
+from vkdelegate.compiler.ir.operations import after, identity, lookup, require, select, where
 from vkdelegate.compiler.ir.positions import flatten, unflatten
 from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import (
@@ -23,11 +23,12 @@ from vkdelegate.compiler.ops.common import (
 )
 from vkdelegate.compiler.ops.elementwise import divide
 from vkdelegate.compiler.ops.indexing import at_least_1d, broadcast_shape, checked_position, first_indexed_axis
-from vkdelegate.compiler.ops.reductions import scan_rows
 from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.compiler.ops.selecting import is_mask, running_counts, true_positions
 from vkdelegate.compiler.ops.sorting import pick, search, sort_rows
 from vkdelegate.serialization.dtypes import FLOATS
 from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.plan import INDEX_FAULT
 from vkdelegate.serialization.symbolic import Dim, minimum, product, upper
 
 _FEW_UPDATES = 64
@@ -175,17 +176,25 @@ def max_pool_gradient(out: Value, gradient: Tensor, *rest: Any) -> Tensor:
 
 def _selection_ranks(mask: Tensor) -> Tensor:
     """For each true element, how many come before it; 0 for the others."""
-    counts = reshape(scan_rows("add", reshape(convert(convert(mask, "bool"), "int32"), (mask.numel,))), mask.shape)
+    counts = reshape(running_counts(mask), mask.shape)
     return pointwise(mask.shape, lambda at: where(mask[at], counts[at] - 1, 0))
+
+
+def _source_place(is_selected: Scalar, rank: Scalar, available: Dim) -> Dim:
+    """Only a selected element needs a value, so with none selected there may be none."""
+    exists = require(~cast(is_selected, "bool") | (rank < available), INDEX_FAULT)
+    return lookup(after(exists, rank), available or 1, faults=False)
 
 
 @lowers("masked_scatter")
 def masked_scatter(out: Value, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask, flat = expand(mask, out.shape), reshape(source, (source.numel,))
     ranks = _selection_ranks(mask)
-    size = flat.numel or 1
     return pointwise(
-        out.shape, lambda at: where(mask[at], flat.checked([lookup(ranks[at], size)]), read(x, at, x.dtype))
+        out.shape,
+        lambda at: where(
+            mask[at], flat.checked([_source_place(mask[at], ranks[at], flat.numel)]), read(x, at, x.dtype)
+        ),
     )
 
 
@@ -195,7 +204,7 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulates
     selected = values.shape[selection_axis] if selection_axis >= 0 else 1
 
     def element(at: At) -> Scalar:
-        number = 0 if selected == 1 else lookup(ranks[at[axis:end]], selected or 1)
+        number = 0 if selected == 1 else _source_place(mask[at[axis:end]], ranks[at[axis:end]], selected)
         value = read(values, (*at[:axis], number, *at[end:]), x.dtype)
         return where(mask[at[axis:end]], x[at] + value if accumulates else value, x[at])
 
@@ -203,34 +212,17 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulates
     return pointwise(x.shape, element)
 
 
-def _mask_positions(mask: Tensor, length: Dim) -> tuple[list[Tensor], Scalar]:
-    """The coordinates of the first `length` true elements, and how many are true. A single one is repeated."""
-    counts = scan_rows("add", reshape(convert(convert(mask, "bool"), "int32"), (1, mask.numel)))
-    count = counts[0, mask.numel - 1]
-
-    def is_passed(at: At, place: Scalar) -> Scalar:
-        return (place < mask.numel) & (pick(counts, 0, place - 1) <= op("min", count - 1, at[0]))
-
-    def coordinate(axis: int) -> Tensor:
-        return pointwise(
-            (length,), lambda at: cast(unflatten(lookup(flat[at], mask.numel, False), mask.shape)[axis], "int32")
-        )
-
-    flat = search((length,), lambda _: 0, upper(mask.numel), is_passed)
-    return list(map(coordinate, range(mask.rank))), count
-
-
 def _expand_masks(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], Scalar | None]:
     """The integer index of each indexed axis, and how much of their last axis is real if masks decide that."""
-    masks = [index for index in indices if index is not None and _is_mask(index)]
-    known = broadcast_shape([index for index in indices if index is not None and not _is_mask(index)])[-1:]
+    masks = [index for index in indices if index is not None and is_mask(index)]
+    known = broadcast_shape([index for index in indices if index is not None and not is_mask(index)])[-1:]
     is_open = known in ((), (1,))
     length = max((upper(mask.numel) for mask in masks), default=1) if is_open else known[0]
     by_axis: list[Tensor | None] = []
     counts = []
     for index in indices:
-        if index is not None and _is_mask(index):
-            coordinates, count = _mask_positions(index, length)
+        if index is not None and is_mask(index):
+            coordinates, count = true_positions(index, length)
             by_axis += coordinates
             counts.append(count)
         else:
@@ -243,14 +235,10 @@ def _expand_masks(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], 
     return {axis: index for axis, index in enumerate(by_axis) if index is not None}, real
 
 
-def _is_mask(index: Tensor) -> bool:
-    return index.dtype in ("bool", "uint8")
-
-
 @lowers("index_put", "_unsafe_index_put")
 def index_put(out: Value, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulates: bool) -> Tensor:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if len(given) == 1 and all(map(_is_mask, given.values())):
+    if len(given) == 1 and all(map(is_mask, given.values())):
         return _put_by_mask(x, *given.popitem(), values, accumulates)
 
     given, real = _expand_masks(indices)

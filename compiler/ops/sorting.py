@@ -21,6 +21,10 @@ def ascending(a: Scalar, b: Scalar) -> Scalar:
     return (a < b) | (op("isnan", b) & ~op("isnan", a))
 
 
+def descending(a: Scalar, b: Scalar) -> Scalar:
+    return ascending(b, a)
+
+
 def pick(x: Tensor, row: Dim, position: Scalar) -> Scalar:
     """`x[row, position]`, with the position clamped."""
     return x[row, lookup(position, x.shape[1], faults=False)]
@@ -101,18 +105,13 @@ def sort_rows(keys: Tensor, precedes: Precedes = ascending) -> tuple[Tensor, Ten
 
 
 @lowers("sort")
-def sort(out: Value, x: Tensor, dim: int, descending: bool) -> list[Tensor]:
+def sort(out: Value, x: Tensor, dim: int, is_descending: bool) -> list[Tensor]:
     moved = move_axis(x, dim, -1) if x.rank else reshape(x, (1,))
     rows = reshape(moved, (product(moved.shape[:-1]), moved.shape[-1]))
-    results = sort_rows(rows, (lambda a, b: ascending(b, a)) if descending else ascending)
+    results = sort_rows(rows, descending if is_descending else ascending)
     return [move_axis(reshape(r, moved.shape), -1, dim) if x.rank else reshape(r, ()) for r in results]
 
 
 @lowers("sort.stable")
-def stable_sort(out: Value, x: Tensor, _stable: bool | None, dim: int, descending: bool) -> list[Tensor]:
-    return sort(out, x, dim, descending)
-
-
-@lowers("topk")
-def top_k(out: Value, x: Tensor, _k: Dim, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
-    return [pointwise(out.shape, result.__getitem__) for result in sort(out, x, dim, largest)]
+def stable_sort(out: Value, x: Tensor, _stable: bool | None, dim: int, is_descending: bool) -> list[Tensor]:
+    return sort(out, x, dim, is_descending)

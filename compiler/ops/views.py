@@ -30,6 +30,14 @@ def reshape(out: Value, x: Tensor, *_: object) -> Tensor:
     return common.reshape(x, out.shape)
 
 
+@lowers(*views("view_as_real", "view_as_complex"))
+def same_pairs(out: Value, x: Tensor) -> Tensor:
+    return x
+
+
+COMPLEX_VIEWS = {f"aten.{name}.default" for name in views("view_as_real", "view_as_complex")}
+
+
 @lowers("_local_scalar_dense")
 def item(out: Value, x: Tensor) -> list[Tensor]:
     number = common.convert(common.reshape(x, ()), out.dtype)
@@ -137,25 +145,23 @@ def select_scatter(out: Value, x: Tensor, source: Tensor, dim: int, index: Dim) 
     return slice_scatter(out, x, piece, dim, index, None, 1)
 
 
+def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    if len(pieces) > _MAX_PIECES:
+        return joined([joined(pieces[at : at + _MAX_PIECES], dim) for at in range(0, len(pieces), _MAX_PIECES)], dim)
+    starts = list(accumulate((piece.shape[dim] for piece in pieces), initial=0))
+
+    def element(at: At) -> Scalar:
+        value = cast(0, pieces[0].dtype)
+        for piece, start in zip(pieces, starts):
+            value = select(within(at[dim] - start, piece.shape[dim]), piece[replaced(at, dim, at[dim] - start)], value)
+        return value
+
+    return pointwise(replaced(pieces[0].shape, dim, starts[-1]), element)
+
+
 @lowers("cat")
 def concatenate(out: Value, tensors: Sequence[Tensor], dim: int) -> Tensor:
-    dim %= len(out.shape)
-
-    def join(pieces: Sequence[Tensor]) -> Tensor:
-        if len(pieces) > _MAX_PIECES:
-            return join([join(pieces[start : start + _MAX_PIECES]) for start in range(0, len(pieces), _MAX_PIECES)])
-        starts = list(accumulate((piece.shape[dim] for piece in pieces), initial=0))
-
-        def element(at: At) -> Scalar:
-            value = cast(0, out.dtype)
-            for piece, start in zip(pieces, starts):
-                inside = cast(piece[replaced(at, dim, at[dim] - start)], out.dtype)
-                value = select(within(at[dim] - start, piece.shape[dim]), inside, value)
-            return value
-
-        return pointwise(replaced(out.shape, dim, starts[-1]), element)
-
-    return join([tensor for tensor in tensors if tensor.numel != 0])
+    return joined([common.convert(x, out.dtype) for x in tensors if x.numel != 0], dim % len(out.shape))
 
 
 def _unpadded(at: At, padding: Sequence[Dim]) -> At:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 from vkdelegate.compiler.ir.expressions import (
     Clamped,
@@ -19,7 +19,7 @@ from vkdelegate.compiler.ir.expressions import (
     walk,
 )
 from vkdelegate.compiler.ir.layout import Storages, bindings_for, turned_axes
-from vkdelegate.compiler.ir.loops import SlotContents
+from vkdelegate.compiler.ir.loops import Loop, SlotContents
 from vkdelegate.compiler.ir.positions import axes, bind_axes, flatten, unflatten
 from vkdelegate.compiler.ir.primitives import Matmul, Pointwise, Scatter
 from vkdelegate.compiler.passes.few_rows import has_few_rows
@@ -30,6 +30,7 @@ from vkdelegate.serialization.symbolic import Dim
 from vkdelegate.serialization.target import Target
 
 _MAX_EPILOGUE_NODES = 256
+_MOST_MATRICES = 4  # the gates of an LSTM
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Write:
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
-    stages: tuple[Stage, ...]  # one, or two matmuls of the same few rows
+    stages: tuple[Stage, ...]  # one, or several matmuls of the same few rows
     writes: tuple[Write, ...]
     members: tuple[Stage, ...]  # those and every stage of the epilogue
     turned_axes: tuple[int, int] | None = None  # of a pointwise that is read along one and written along the other
@@ -88,16 +89,19 @@ def fuse(stages: Sequence[Stage], storages: Storages, target: Target) -> list[Fu
     """Kernels in an order that can run, without the writes that nothing reads."""
     kernels: dict[int, FusedKernel] = {}
     producer: dict[Tensor, int] = {}
-    for number, stage in enumerate(_by_depth(stages)):
+    for number, stage in enumerate(_with_loops_together(_by_depth(stages))):
         # Everything else that the stage reads is ready before its latest producer, so no cycle can form.
         inputs = sorted({producer[t] for t in stage.inputs if t in producer})
-        pair = len(inputs) > 1 and _paired(kernels, *inputs[-2:])
-        if pair and (fused := _join(pair, stage, storages, target)):
-            del kernels[inputs[-2]]
-        elif not inputs or not (fused := _join(kernels[inputs[-1]], stage, storages, target)):
-            fused, inputs = _start(stage, storages), [number]
-        kernels[inputs[-1]] = fused
-        producer.update(dict.fromkeys((write.tensor for write in fused.writes), inputs[-1]))
+        for latest in (inputs[-count:] for count in range(min(len(inputs), _MOST_MATRICES), 0, -1)):
+            host = _merged(kernels, latest) if len(latest) > 1 else kernels[latest[0]]
+            if host and (fused := _join(host, stage, storages, target)):
+                break
+        else:
+            fused, latest = _start(stage, storages), [number]
+        for absorbed in latest[:-1]:
+            del kernels[absorbed]
+        kernels[latest[-1]] = fused
+        producer.update(dict.fromkeys((write.tensor for write in fused.writes), latest[-1]))
 
     needed: set[Tensor] = set()
     live = []
@@ -118,6 +122,21 @@ def _by_depth(stages: Sequence[Stage]) -> list[Stage]:
     return sorted(stages, key=lambda stage: (not stage.is_constant, depth[stage.tensor]))
 
 
+def _with_loops_together(stages: Sequence[Stage]) -> list[Stage]:
+    """A body goes after all that it reads from outside, so that none of that keeps its stages from joining."""
+    ends: dict[Loop, int] = {}
+    for number, stage in enumerate(stages):
+        if isinstance(stage.primitive, SlotContents) and stage.primitive.is_final:
+            ends.setdefault(stage.primitive.loop, number)
+
+    def place(number: int) -> tuple[float, ...]:
+        stage = stages[number]
+        is_carried = isinstance(stage.primitive, SlotContents) and not stage.primitive.is_final
+        return (*(ends.get(loop, len(stages)) - 0.5 for loop in stage.scope.loops), -1 if is_carried else number)
+
+    return [stages[number] for number in sorted(range(len(stages)), key=place)]
+
+
 def _start(stage: Stage, storages: Storages) -> FusedKernel:
     primitive, index, turned = stage.primitive, axes(stage.tensor.shape), None
     value: Scalar = Result(primitive.dtype, 0)
@@ -129,23 +148,27 @@ def _start(stage: Stage, storages: Storages) -> FusedKernel:
     return FusedKernel((stage,), (Write(stage.tensor, index, value),), (stage,), turned, stage.awaited)
 
 
-def _paired(kernels: dict[int, FusedKernel], earlier: int, later: int) -> FusedKernel | None:
-    """One kernel for two products of the same rows, if nothing up to the later needs the earlier's results."""
-    first, second = kernels[earlier], kernels[later]
-    a, b = first.primitive, second.primitive
-    if (
-        not (isinstance(a, Matmul) and isinstance(b, Matmul) and has_few_rows(a))
-        or len(first.stages + second.stages) > 2
-    ):
+def _merged(kernels: dict[int, FusedKernel], numbers: Sequence[int]) -> FusedKernel | None:
+    """One kernel for products of the same rows, if nothing up to the last needs the results of another."""
+    first, *others = parts = [kernels[number] for number in numbers]
+    a = first.primitive
+    if not isinstance(a, Matmul) or not has_few_rows(a) or sum(len(part.stages) for part in parts) > _MOST_MATRICES:
         return None
-    is_alike = replace(a, b=b.b) is b and _run_together(first.root, second.root)
-    between = (kernel for number, kernel in kernels.items() if earlier < number <= later)
-    results = {write.tensor for write in first.writes}
-    if not is_alike or any(results.intersection(k.reads) for k in between):
-        return None
-    moved = (replace(write, value=rewrite(write.value, result_part=1)) for write in second.writes)
-    members, awaited = first.members + second.members, first.awaited + second.awaited
-    return FusedKernel((first.root, second.root), (*first.writes, *moved), members, awaited=awaited)
+    for other in others:
+        b = other.primitive
+        if not isinstance(b, Matmul) or replace(a, b=b.b) is not b or not _run_together(first.root, other.root):
+            return None
+    for number in numbers:
+        results = {write.tensor for write in kernels[number].writes}
+        if any(results.intersection(k.reads) for later, k in kernels.items() if number < later <= numbers[-1]):
+            return None
+
+    def with_another(merged: FusedKernel, other: FusedKernel) -> FusedKernel:
+        moved = (replace(w, value=rewrite(w.value, earlier_parts=len(merged.stages))) for w in other.writes)
+        stages, members = merged.stages + other.stages, merged.members + other.members
+        return FusedKernel(stages, (*merged.writes, *moved), members, awaited=merged.awaited + other.awaited)
+
+    return reduce(with_another, others, first)
 
 
 def _run_together(a: Stage, b: Stage) -> bool:

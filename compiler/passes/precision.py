@@ -22,7 +22,7 @@ from vkdelegate.compiler.ir.expressions import (
     tensors_read,
 )
 from vkdelegate.compiler.ir.loops import SlotContents
-from vkdelegate.compiler.ir.primitives import Attention, Matmul, Pointwise, Reduce, Scan, Source
+from vkdelegate.compiler.ir.primitives import Attention, Fourier, Matmul, Pointwise, Reduce, Scan, Source
 from vkdelegate.compiler.passes.uses import Uses, is_arithmetic, multiplied
 from vkdelegate.serialization.dtypes import FLOATS, HALF_MAX
 from vkdelegate.serialization.graph import Precision
@@ -69,7 +69,7 @@ class HalfPolicy:
             self._precise.add(tensor)  # like an input, since what the steps will make of it is yet to be seen
             self._offsets.add(tensor)
             return tensor.dtype
-        if tensor in self._kept_single:
+        if tensor in self._kept_single or isinstance(tensor, Fourier):  # a spectrum spans more than half's range
             self._huge.add(tensor)
             return tensor.dtype
         if (isinstance(tensor, Matmul) and tensor.is_on_codes) or _is_split(tensor):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from vkdelegate.runtime.execution.device_arrays import DeviceArray
 from vkdelegate.runtime.execution.host_arrays import host_view
 from vkdelegate.serialization.conditions import Condition
-from vkdelegate.serialization.dtypes import FLOATS, NUMPY_DTYPES
+from vkdelegate.serialization.dtypes import COMPLEX, DTYPES, FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.plan import Parameter
 from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, lower, replace, terms, upper
@@ -61,7 +61,9 @@ def as_array(given: Any, parameter: Parameter) -> NDArray[Any]:
 def _converted(array: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
     """Floats may round to another float. Every other conversion must keep each value."""
     mismatch = _mismatch(parameter.name, parameter.dtype, parameter.shape, array)
-    if array.dtype.name not in NUMPY_DTYPES:
+    if parameter.dtype == COMPLEX and array.dtype.kind in "fc":
+        return array.astype(COMPLEX)
+    if array.dtype.name not in DTYPES:
         raise InputError(f"{mismatch}. Pass a numpy array of real numbers")
     with np.errstate(all="ignore"):
         converted = array.astype(NUMPY_DTYPES[parameter.dtype])

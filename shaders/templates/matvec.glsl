@@ -1,4 +1,4 @@
-{# A few vectors times one matrix, or two whose results meet in the epilogue (a gate). A team of LANES threads
+{# A few vectors times one matrix, or several whose results meet in the epilogue (gates). A team of LANES threads
    reads ROWS rows of each matrix once, for VECTORS vectors. With an RMS norm, each vector's sum of squares is
    gathered beside its products, and scales them in the end. #}
 {% extends "kernel.glsl" %}

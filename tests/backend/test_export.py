@@ -92,15 +92,15 @@ def test_a_failed_export_names_the_cause_and_keeps_the_old_file(tmp_path):
 
 @pytest.mark.tooling
 def test_an_operator_that_nothing_can_run_is_refused_at_export(tmp_path):
-    with pytest.raises(ExportError, match=r"no kernel for them: lgamma \(there is no lowering"):
-        export(Function(torch.lgamma), (torch.rand(3),), tmp_path / "model.pte")
+    with pytest.raises(ExportError, match=r"no kernel for them: digamma \(there is no lowering"):
+        export(Function(torch.digamma), (torch.rand(3),), tmp_path / "model.pte")
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.tooling
 def test_a_cast_to_complex_on_the_cpu_is_refused_at_export(tmp_path):
     with pytest.raises(ExportError, match=r"no kernel for them: _to_copy \(complex64"):
-        export(Function(torch.fft.irfft), (torch.randn(8),), tmp_path / "model.pte")
+        export(Function(lambda x: x.to(torch.cfloat).tanh().real), (torch.randn(8),), tmp_path / "model.pte")
 
 
 def test_a_mutated_input_is_changed_in_place_and_is_no_output():

@@ -214,6 +214,18 @@ ROWS = {
         lambda x, y: (*x.cummax(1), *x.cummin(0), *y.kthvalue(3), x.nan_to_num().histc(4, -2, 2), y.histc(5)),
         lambda: (randn(4, 9).round().index_fill(1, torch.tensor([4, 7]), torch.nan), randn(3, 8)),
     ),
+    "log gamma": (
+        lambda x, special: (x.lgamma(), (x.abs() / 20 + 1).lgamma(), (x * 1e4).abs().lgamma(), special.lgamma()),
+        lambda: (randn(500) * 6, torch.tensor([0, -3, 1, 2, 1e-30, torch.inf, -torch.inf, torch.nan])),
+    ),
+    "running log of a sum": (
+        lambda x: (x.logcumsumexp(1), (x * 100).logcumsumexp(0)),
+        lambda: (randn(5, 300).index_fill(1, torch.tensor([0, 1, 7]), -torch.inf),),
+    ),
+    "constants in float64, and windows": (
+        lambda x: (x + (1e4 ** -(torch.arange(6, dtype=torch.float64) / 6)).sin().float(), x * torch.kaiser_window(6)),
+        lambda: (randn(3, 6),),
+    ),
     "complex arithmetic": (
         lambda x, a: (
             torch.view_as_real(torch.view_as_complex(x) * torch.polar(a.abs(), a)[None].conj() * (1 - 2j)),

@@ -10,7 +10,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torch.export import Dim
 
-from support import assert_matches, check_export, command, to_numpy
+from support import Function, assert_matches, check_export, command, to_numpy
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.runtime import InputError, load, register
 from vkdelegate.serialization.pte import ProgramFile
@@ -66,12 +66,15 @@ def test_executorch_runs_our_partitions_beside_xnnpack():
     assert_matches([program.load_method("forward").execute([x])[0].numpy()], model(x))
 
 
-def test_a_shape_that_depends_on_data():
-    check_export(
-        lambda x: ((x * 2 > 0).nonzero() + 1, x.nonzero(), torch.where(x > 1)),
-        torch.randn(4, 3),
-        also=[(-torch.ones(4, 3),)],
-    )
+@pytest.mark.parametrize("blocked", ["aten.nonzero", "aten.add"])
+def test_a_size_from_data_passes_to_and_from_the_cpu(blocked):
+    model = Function(lambda x: (((x * 2 > 0).nonzero() + 1) * 3, x.nonzero(), torch.where(x > 1)))
+    runs = torch.randn(4, 3), -torch.ones(4, 3)
+    partitioner = VulkanPartitioner(operator_blocklist=[blocked], targets=None)
+    lowered = to_edge_transform_and_lower(torch.export.export(model, runs[:1]), partitioner=[partitioner])
+    with load(lowered.to_executorch().buffer) as program:
+        for x in runs:
+            assert_matches(program.run(x.numpy()), model(x))
 
 
 def test_an_empty_input_of_a_cpu_operator():

@@ -1,0 +1,46 @@
+"""Runs a flattened program in PyTorch."""
+
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import fx
+
+from vkdelegate.backend.control_flow.flattening import construct_around
+from vkdelegate.backend.control_flow.operators import BEGIN_LOOP, CHOOSE, END_LOOP
+
+
+class LoopInterpreter(fx.Interpreter):
+    """It tries both sides of a branch. A node of a body that fails, or is reached before its loop ends, gives None."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module, garbage_collect_values=False)
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target is BEGIN_LOOP:
+            return None
+        try:
+            if node.target is CHOOSE:
+                _, condition, if_true, if_false = self.fetch_args_kwargs_from_env(node)[0]
+                return if_true if condition else if_false
+            return self._run_loop(node) if node.target is END_LOOP else super().run_node(node)
+        except Exception:
+            if construct_around(node):
+                return None
+            raise
+
+    def _run_loop(self, end: fx.Node) -> list[Any]:
+        begin = next(x for x in end.graph.find_nodes(op="call_function", target=BEGIN_LOOP) if x.args[0] == end.args[0])
+        nodes = list(takewhile(lambda node: node is not end, end.graph.nodes))
+        arguments: Any = self.fetch_args_kwargs_from_env(begin)[0]
+        _, steps, carried, scanned, _ = arguments
+        rows: list[list[torch.Tensor]] = []
+        goes_on = None
+        while len(rows) < steps if goes_on is None else goes_on:
+            self.env[begin] = [*carried, *(x[len(rows)] for x in scanned)]
+            for node in nodes[nodes.index(begin) + 1 :]:
+                self.env[node] = self.run_node(node)
+            arguments = self.fetch_args_kwargs_from_env(end)[0]
+            carried, row, goes_on = arguments[3:]
+            rows.append(row)
+        return [*carried, *map(torch.stack, zip(*rows))]
