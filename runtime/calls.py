@@ -20,9 +20,28 @@ class Caller:
         # A part of a nested argument may also be given by the name that `Program.methods` has for it.
         by_flat_name = {name: n for n, name in enumerate(interface.input_names) if name not in interface.defaults}
         self._arguments: dict[str, Tree] = {**by_flat_name, **interface.arguments}
+        self._places: dict[tuple[Any, ...], list[int]] = {}
         self.result = _builder(interface.result)
 
     def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        form = (len(args), *kwargs)
+        if (places := self._places.get(form)) is None:
+            flat = self._bind(args, kwargs)
+            self._remember(form, (*self._interface.positional[: len(args)], *kwargs))
+            return flat
+        flat = self._blank.copy()
+        for place, value in zip(places, (*args, *kwargs.values())):
+            flat[place] = value
+        return flat
+
+    def _remember(self, form: tuple[Any, ...], names: Sequence[str]) -> None:
+        """If each argument is one tensor, a later call of this form needs no checks."""
+        trees = [self._arguments.get(name) for name in names]
+        places = [tree for tree in trees if isinstance(tree, int) and tree not in self._interface.fixed]
+        if len(places) == len(names):
+            self._places[form] = places
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         positional, flat = self._interface.positional, [_MISSING] * len(self._blank)
         if len(args) > len(positional):
             counts = f"takes {len(positional)} argument(s) by position, but got {len(args)}"

@@ -14,10 +14,10 @@ from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.pte import Method
 
 
-def _view(value: Any) -> Any:
+def _view(value: Any, is_for_writing: bool = True) -> Any:
     """None for what cannot be seen as an array, which the check of its dtype and shape then reports."""
     try:
-        return host_view(value)
+        return host_view(value, is_for_writing)
     except UNREADABLE:
         return None
 
@@ -80,7 +80,10 @@ def owned_on_device(results: Sequence[Any], inputs: Sequence[Any], pool: ArrayPo
 def write_back(results: Sequence[Any], mutated: Sequence[Any], out: Sequence[Any]) -> None:
     """The first results go to the `mutated` inputs, and the others to `out` if there is one."""
     targets = [*mutated, *out]
-    views = [*(x if isinstance(x, DeviceArray) else np.asarray(_view(x)) for x in mutated), *map(_view, out)]
+    views = [
+        *(x if isinstance(x, DeviceArray) else np.asarray(_view(x, is_for_writing=False)) for x in mutated),
+        *map(_view, out),
+    ]
     for number, (view, result) in enumerate(zip(views[len(mutated) :], results[len(mutated) :])):
         _check_target(number, view, str(result.dtype), result.shape)
     # A result may be one of the caller's own arrays, which another result is about to overwrite.

@@ -81,8 +81,11 @@ def _is_torch_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def host_view(value: Any) -> Any:
-    """An array of the same memory, for a torch tensor or a DLPack object. Anything else is returned as it is."""
+def host_view(value: Any, is_for_writing: bool = False) -> Any:
+    """An array of the same memory, for a torch tensor or a DLPack object. Anything else is returned as it is.
+
+    So is what numpy can convert, even from another device, unless a copy would not do.
+    """
     if isinstance(value, np.ndarray):
         return value
     if _is_torch_tensor(value):
@@ -91,7 +94,9 @@ def host_view(value: Any) -> Any:
         if tensor.dtype == torch.bfloat16:
             return tensor.view(torch.int16).numpy().view(NUMPY_DTYPES["bfloat16"])
         return tensor.resolve_neg().numpy()
-    return _Borrowed(value).array() if hasattr(value, "__dlpack__") else value
+    if hasattr(value, "__dlpack__") and (is_for_writing or not hasattr(value, "__array__")):
+        return _Borrowed(value).array()
+    return value
 
 
 def note_change(value: Any) -> None:

@@ -99,6 +99,23 @@ def test_arrays_are_mutated_filled_and_converted(doubling, adding, any_memory):
             add(total, double(numbers(4), on_device=True))
 
 
+def test_loops_and_sizes_from_data(doubling, any_memory):
+    def function(x):
+        (y,) = torch.while_loop(lambda y: y.max() < 100, lambda y: (y * 3,), (x,))
+        return y[y > 0]
+
+    with load(doubling) as double, load(exported_bytes(function, torch.ones(3))) as program:
+        result = program(double(np.array([1.0, -1.0, 2.0]), on_device=True), on_device=True)
+    np.testing.assert_array_equal(result.numpy(), np.float32([54, 108]), strict=True)
+
+
+@pytest.mark.tooling
+def test_a_program_with_cpu_operators_takes_and_gives_them_too(doubling):
+    with load(doubling) as double, load(exported_bytes(lambda x: (x + 1).double().sin(), torch.ones(3))) as mixed:
+        result = mixed(double(numbers(3), on_device=True), on_device=True)
+    np.testing.assert_allclose(result.numpy(), np.sin([1, 3, 5]))
+
+
 def test_a_thousand_arrays_leak_nothing(doubling, calls):
     with load(doubling) as program:
         program(numbers(1))

@@ -129,7 +129,7 @@ def test_a_file_of_executorchs_flow_keeps_its_structure():
     traced = torch.export.export(Model(), ((a.clone(), b.clone()), x.clone()), {"y": y})
     edge = to_edge_transform_and_lower(traced, partitioner=[VulkanPartitioner(targets=None)])
     with load(edge.to_executorch().buffer) as program:
-        for result in (program((a, b), y=y, x=x), program(pair_0=a, pair_1=b, x=x, y=y)):
+        for result in (program((a, b), y=y, x=x), *(program(y=y, pair_0=a, pair_1=b, x=x) for _ in range(2))):
             np.testing.assert_equal(result, {"sum": (a + b).numpy(), "rest": [(x - y).numpy()]})
 
 
@@ -175,6 +175,17 @@ def test_tensors_are_read_changed_and_filled_in_place(accumulating, wrap):
     assert accumulating.run(wrap(total), wrap(step), out=out)[1] is out[1]
     assert total.equal(1 + step.float()) and targets[0].equal(2 * total) and targets[1].equal(2 * step)
     assert accumulating(wrap(total), wrap(step))[1].dtype == ml_dtypes.bfloat16
+
+
+def test_an_array_that_numpy_can_fetch_needs_no_dlpack(accumulating):
+    class Remote:
+        def __dlpack__(self, **_):
+            raise BufferError("it is on another device")
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones((2, 3), np.float32)
+
+    assert (accumulating(Remote(), Remote())[0] == 4).all()
 
 
 def test_a_tensor_that_is_written_gets_a_new_version(accumulating):
