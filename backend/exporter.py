@@ -22,6 +22,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.anchor import ANCHOR
+from vkdelegate.backend.calibration import Calibration, samples_of, sole_method
 from vkdelegate.backend.edge_sizes import try_edge_sizes
 from vkdelegate.backend.examples import separate_examples, user_placeholders
 from vkdelegate.backend.interface import flatten_unwritable_structure, interface_of, note_parameters
@@ -56,6 +57,7 @@ def export(
     precision: Precision = "fp32",
     dynamic_shapes: Any = None,
     quantize: Recipe | None = None,
+    calibrate: Calibration | None = None,
     fp32_modules: Iterable[type | str] = (),
     targets: TargetNames | None = (),
     storage: StorageKind = "buffer",
@@ -67,7 +69,8 @@ def export(
 
     It may also be an ExportedProgram, or a dict of them by method name. Those need no examples: `export(model, path)`.
     `dynamic_shapes` is that of `torch.export.export`; each dynamic dimension needs an upper bound.
-    `quantize` is "int8", "int4" or "8da4w", for the linear and embedding layers.
+    `quantize` is "int8", "int4", "int4-mixed" or "8da4w", for the linear layers, experts and embeddings.
+    `calibrate` makes 4 bits more accurate. It is samples of the inputs, or a text file for a Hugging Face model.
     `progress` is called with a stage, and how much of it is done out of how much. By default a long export prints them.
     The other arguments are those of `VulkanPartitioner`.
     """
@@ -77,10 +80,13 @@ def export(
         raise InputError("export needs the path of the file to write")
     partitioner = BasePartitioner(make_settings(precision, storage, targets, compiler, fp32_modules, typical_shapes))
     check_destination(Path(path))
-    check_recipe(quantize)
+    check_recipe(quantize, is_calibrated=calibrate is not None)
     with reporting_to(progress or SlowExportPrinter()):
         programs = _traced_methods(model, example_args, kwargs, dynamic_shapes)
-        if quantize:
+        if quantize and calibrate is not None:
+            program = sole_method(programs)
+            quantize_program(program, quantize, samples_of(calibrate, program, model))
+        elif quantize:
             _quantize(list(programs.values()), quantize)
         write_program(programs, Path(path), partitioner)
 
