@@ -62,9 +62,10 @@ def _parse(options: Mapping[str, Any]) -> tuple[Settings, Options]:
 
 def _needs_gradients(module: fx.GraphModule) -> bool:
     """Whether autograd would record a step. A model may turn it off, or on, by itself."""
-    steps = (node for node in module.graph.nodes if node.op != "placeholder")
-    results = (x for node in steps for x in tree_leaves(node.meta.get("example_value")))
-    return any(isinstance(result, torch.Tensor) and result.grad_fn is not None for result in results)
+    examples = {node: tree_leaves(node.meta.get("example_value")) for node in module.graph.nodes}
+    given = {id(x) for node in module.graph.find_nodes(op="placeholder") for x in examples[node]}
+    made = (x for own in examples.values() for x in own if isinstance(x, torch.Tensor) and id(x) not in given)
+    return any(tensor.grad_fn is not None for tensor in made)
 
 
 def _refuse_gradients(*_: Any) -> NoReturn:

@@ -210,7 +210,7 @@ def test_options_and_inference_mode():
 
 
 def test_a_call_that_needs_gradients_is_refused():
-    model, x = nn.Linear(8, 3), torch.randn(5, 8)
+    model, x = nn.Sequential(nn.Dropout(), nn.Linear(8, 3)).eval(), torch.randn(5, 8)
     fast = compiled(model)
     with torch.enable_grad():
         with pytest.raises(InputError, match=r"needs gradients.*torch.no_grad"):
@@ -219,4 +219,5 @@ def test_a_call_that_needs_gradients_is_refused():
         check(fast, model, x)
         with pytest.raises(InputError, match="needs gradients"):
             fast(x.requires_grad_())
-    check(fast, model, x)
+        with_history = x * 2
+    check(fast, model, with_history)

@@ -70,7 +70,7 @@ def test_methods_are_quantized_together_though_one_has_no_layer(tmp_path):
 
 
 @torch.no_grad()
-def test_a_traced_program_is_left_as_it_was_and_its_guards_hold(tmp_path):
+def test_a_traced_program_is_left_as_it_was_and_its_bounds_hold(tmp_path):
     model, x, path = nn.Sequential(nn.Linear(32, 4)), torch.randn(3, 32), tmp_path / "model.pte"
     traced = torch.export.export(model, (x,), dynamic_shapes=({0: Dim("rows", max=8)},))
     before = str(traced), list(traced.state_dict)
