@@ -41,6 +41,7 @@ class Decoding:
     start_token: int
     stop_tokens: list[int]
     shortest: int  # no stop token comes before this length
+    fewest_new_tokens: int  # nor before this many new ones
     forced_first: int | None
     forced_last: list[int]  # one of them ends an answer that reaches its limit
     suppressed: list[int]

@@ -55,7 +55,7 @@ class Answer:
             logits[self.tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
         if settings.unrepeated_ngram:
             logits[self._ends_of_repeats(settings.unrepeated_ngram)] = -np.inf
-        if length < settings.shortest:
+        if length < max(settings.shortest, self._opening + settings.fewest_new_tokens):
             logits[settings.stop_tokens] = -np.inf
         if forced := self._forced_tokens():
             logits[:] = -np.inf

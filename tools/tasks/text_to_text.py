@@ -10,6 +10,7 @@ from vkdelegate.runtime.tasks.text_to_text import TextToText
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.task_model import TextToTextModel
 from vkdelegate.tools.checkpoints import load_checkpoint, load_config
+from vkdelegate.tools.tasks.buckets import tabulate_buckets
 from vkdelegate.tools.tasks.encoder_decoders import (
     CachedModel,
     capture_methods,
@@ -44,6 +45,7 @@ def capture_text_to_text(request: TaskRequest) -> Captured:
     decoding = describe_decoding(name, model.generation_config, context=longest)
     described = TextToTextModel(tokenization, decoding, prefix, tidies_spaces(tokenizer))
 
+    tabulate_buckets(model, longest)
     cached = CachedModel(model, longest, decoding.context)
     encode = _Encode(cached)
     run = eager_run(cached, {"encode": encode})

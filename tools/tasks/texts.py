@@ -12,6 +12,7 @@ from vkdelegate.backend.exporter import capture
 from vkdelegate.serialization.errors import ExportError
 from vkdelegate.serialization.task_model import Tokenization
 from vkdelegate.tools.pretrained import NamedInputs
+from vkdelegate.tools.tasks.buckets import tabulate_buckets
 from vkdelegate.tools.tasks.task import TaskRequest, load_processor
 
 TRIAL_TEXTS = ("Hello", "The café opens at 7, doesn't it?  It DID on Monday, when the rain had stopped.", "a cat sat")
@@ -81,4 +82,7 @@ def capture_on_tokens(module: torch.nn.Module, tokenizer: Any, settings: Tokeniz
     if settings.batch > 1:
         dynamic[0] = Dim("batch", min=1, max=settings.batch)
     inputs = [example[name] for name in settings.inputs]
+    tabulate_buckets(module, settings.longest)
+    with torch.no_grad():
+        module(**dict(zip(settings.inputs, inputs)))
     return capture(NamedInputs(module, settings.inputs), inputs, None, [dynamic] * len(inputs))
