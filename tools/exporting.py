@@ -10,11 +10,12 @@ from types import ModuleType
 import torch
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.calibration import read_text, sole_method, text_samples
 from vkdelegate.backend.exporter import check_destination, write_program
 from vkdelegate.backend.modules import as_names
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.progress import report, reporting_to
-from vkdelegate.backend.quantizer import Recipe, quantize_program
+from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
 from vkdelegate.backend.settings import Settings
 from vkdelegate.serialization.errors import ExportError, InputError, VkDelegateError
 from vkdelegate.serialization.graph import Precision
@@ -29,6 +30,7 @@ class Request:
     batch: int | None
     length: int | None
     recipe: Recipe | None
+    calibration: Path | None = None
 
 
 def load_pt2(path: Path) -> ExportedProgram:
@@ -37,7 +39,8 @@ def load_pt2(path: Path) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise ExportError(
             f"{path} is not a program written by torch.export.save. "
-            "For a GGUF, safetensors or ONNX file, give the name or folder of the Hugging Face model that it came from"
+            "For a GGUF file, add --task text-generation. "
+            "For a safetensors or ONNX file, give the name or folder of the Hugging Face model that it came from"
         )
     try:
         return torch.export.load(path)
@@ -65,13 +68,16 @@ def import_files(paths: Sequence[Path]) -> list[ModuleType]:
 
 
 def export_source(request: Request, output: Path, settings: Settings, progress: Progress) -> None:
-    check_destination(output, request.source)
+    check_destination(output, request.source, str(request.calibration or ""))
+    check_recipe(request.recipe, is_calibrated=request.calibration is not None)
+    text = read_text(request.calibration) if request.calibration else None
     with reporting_to(progress):
         captured = _capture(request, settings.precision)
         if request.recipe:
             report("Quantizing")
+            samples = [] if text is None else text_samples(sole_method(captured.methods), text, request.source)
             for program in captured.methods.values():
-                quantize_program(program, request.recipe)
+                quantize_program(program, request.recipe, samples)
         settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
         report("Lowering to Vulkan")
         write_program(captured.methods, output, BasePartitioner(settings), captured.appendix)
@@ -80,7 +86,8 @@ def export_source(request: Request, output: Path, settings: Settings, progress: 
 def _capture(request: Request, precision: Precision) -> Captured:
     """Only a Hugging Face model needs transformers, so what imports that is imported late."""
     source = request.source
-    if source.lower().endswith(".pt2") or Path(source).is_file():
+    is_gguf = source.lower().endswith(".gguf") and request.task == "text-generation"
+    if source.lower().endswith(".pt2") or (Path(source).is_file() and not is_gguf):
         report("Reading the program")
         exported = load_pt2(Path(source))
         if request.batch or request.length or request.task:

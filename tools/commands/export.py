@@ -29,15 +29,17 @@ class Task(str, Enum):
 class RecipeChoice(str, Enum):
     INT8 = "int8"
     INT4 = "int4"
+    INT4_MIXED = "int4-mixed"
     INT8_ACTIVATIONS_INT4 = "8da4w"
 
 
 def export(
-    source: Annotated[str, typer.Argument(help="A torch.export .pt2 file, or a Hugging Face model's name or folder.")],
+    source: Annotated[str, typer.Argument(help="A .pt2 or .gguf file, or a Hugging Face model's name or folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
     precision: common.Precision = common.PrecisionChoice.FP32,
     task: Annotated[Task | None, typer.Option(help="Put all that this task needs in the file.")] = None,
-    quantize: Annotated[RecipeChoice | None, typer.Option(help="For the linear and embedding layers.")] = None,
+    quantize: Annotated[RecipeChoice | None, typer.Option(help="For linear layers, experts and embeddings.")] = None,
+    calibrate: Annotated[Path | None, typer.Option(help="A text file, which makes 4 bits more accurate.")] = None,
     keep_fp32: common.KeepFp32 = None,
     batch: Annotated[int | None, typer.Option(min=1, help="The largest batch; 1 unless a task picks one.")] = None,
     length: Annotated[
@@ -62,7 +64,8 @@ def export(
         kind = common.storage_kind(storage) or "buffer"
         shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task is Task.TEXT_GENERATION)]
         settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or (), shapes)
-        request = Request(source, task.value if task else None, batch, length, quantize.value if quantize else None)
+        recipe = quantize.value if quantize else None
+        request = Request(source, task.value if task else None, batch, length, recipe, calibrate)
         export_source(request, output, settings, progress)
     _report_file(ProgramFile(output), as_json, is_brief=True)
 
