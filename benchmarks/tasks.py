@@ -18,7 +18,7 @@ import torch
 import transformers
 from measuring import relative_error
 
-from vkdelegate.runtime.tasks.pipelines import Pipeline, pipeline
+from vkdelegate.runtime import Pipeline, pipeline
 
 RATE, SECONDS, TOKENS = 16_000, 30, 100
 SENTENCES, LONGEST_SENTENCE = 1000, 256

@@ -10,11 +10,10 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
 from task_models import BART, BERT, assert_same, exported, saved
 
-from support import quick
+from support import quick, report
 from vkdelegate.backend import ExportError
-from vkdelegate.runtime import InputError
+from vkdelegate.runtime import InputError, pipeline
 from vkdelegate.runtime.tasks.photos import framed, read_photo
-from vkdelegate.runtime.tasks.pipelines import pipeline
 from vkdelegate.serialization.task_model import Framing
 from vkdelegate.tools.tasks.photos import Normalization, find_framing
 
@@ -86,6 +85,10 @@ def test_boxes_are_those_of_transformers_at_any_shape(make, tmp_path):
         assert 0 < len(ours(PHOTO, threshold=middle)) == len(theirs(PHOTO, threshold=middle)) < len(found[0])
         with pytest.raises(InputError, match="too narrow"):
             ours(PHOTO.resize((640, 20)))
+    PHOTO.save(photo := tmp_path / "photo.png")
+    options = "--threshold", 0, "--draw", tmp_path / "boxes.png"
+    assert report("predict", tmp_path / "model.pte", photo, *options) == found[0]
+    assert Image.open(tmp_path / "boxes.png").tobytes() != PHOTO.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from sklearn.datasets import load_sample_image
 from task_models import assert_same
 
 from support import invoke
-from vkdelegate.runtime.tasks.pipelines import pipeline
+from vkdelegate.runtime import pipeline
 
 pytestmark = pytest.mark.long
 

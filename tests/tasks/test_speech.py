@@ -12,8 +12,7 @@ import torch
 import transformers
 from task_models import BART, BERT, assert_same, exported, saved
 
-from vkdelegate.runtime import InputError
-from vkdelegate.runtime.tasks.pipelines import pipeline
+from vkdelegate.runtime import InputError, pipeline
 from vkdelegate.runtime.tasks.sounds import Sound
 from vkdelegate.runtime.tasks.windowed_speech import Windows
 from vkdelegate.serialization.task_model import Spectrogram
@@ -91,6 +90,17 @@ def test_windows_give_the_text_and_times_of_transformers(tmp_path):
             ours(melody(0.6), language="klingon")
         with pytest.raises(InputError, match="times phrases"):
             ours(melody(0.6), return_timestamps="word")
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_in_half_the_spectrogram_stays_single(tmp_path):
+    model, tokenizer, extractor = whisper()
+    window = Windows(Sound(melody(0.6), RATE), Spectrogram(RATE, 160, 200, 2 * TICKS)).at(0)
+    features = extractor(melody(0.6), sampling_rate=RATE, return_tensors="np").input_features
+    with pipeline(exported(saved(tmp_path, model, tokenizer, extractor), TASK, precision="fp16")) as ours:
+        assert ours.program.run(*window, method="peak")[0] == pytest.approx(4 * features.max() - 4, abs=1e-5)
+        assert ours(melody(0.6), return_timestamps=True)["chunks"]
 
 
 @torch.no_grad()

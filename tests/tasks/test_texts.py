@@ -10,10 +10,9 @@ import torch
 import transformers
 from task_models import BART, BERT, assert_same, exported, saved, word_tokenizer
 
-from support import ROOT, quick
+from support import ROOT, invoke, quick, report
 from vkdelegate.backend import ExportError
-from vkdelegate.runtime import InputError, generate
-from vkdelegate.runtime.tasks.pipelines import pipeline
+from vkdelegate.runtime import InputError, generate, pipeline
 
 TEXTS = ["the cat sat on the mat", "", "Hello", "rain, rain? on the 7 cats.", "a b", "the mat", "héllo \U0001f600"]
 LONG = "the cat sat " * 20
@@ -84,7 +83,10 @@ def test_texts_and_pairs_get_the_labels_of_transformers(kind, tmp_path):
     saved(tmp_path, transformers.BertForSequenceClassification(config), word_tokenizer(model_max_length=LONGEST))
     theirs = transformers.pipeline("text-classification", str(tmp_path), truncation=True)
     pairs = [{"text": "the cat", "text_pair": text} for text in (*TEXTS, LONG)]
-    with pipeline(exported(tmp_path, "text-classification", batch=4)) as ours:
+    path = exported(tmp_path, "text-classification", batch=4)
+    assert_same(report("predict", path, "--query", "the cat", *TEXTS), theirs(pairs[:-1]))
+    assert theirs(TEXTS[0])[0]["label"] in invoke("predict", path, TEXTS[0])
+    with pipeline(path) as ours:
         for inputs in (TEXTS[0], "", TEXTS, pairs[0], pairs):
             for options in ({}, {"top_k": None}, {"top_k": 2, "function_to_apply": "none"}):
                 assert_same(ours(inputs, **options), theirs(inputs, **options))
