@@ -9,6 +9,7 @@ import wave
 
 import numpy as np
 import pytest
+import task_models
 import torch
 import transformers
 from sklearn.datasets import load_sample_image
@@ -139,6 +140,22 @@ def test_the_wheel_holds_all_that_a_run_needs(from_wheel, tmp_path):
     model = ROOT / "tests/serialization/graph_v1.pte"
     subprocess.run([from_wheel, "run", model, "x.npy", "-o", "out.npz"], cwd=tmp_path, check=True)
     assert np.load(tmp_path / "out.npz")["output_0"].tolist() == [13, 17]
+
+
+@pytest.mark.tooling
+def test_the_wheel_runs_a_whole_task_with_only_its_extra(from_wheel, tmp_path):
+    tokenizer, texts = task_models.word_tokenizer(model_max_length=8), ["the cat", "", "rain " * 20]
+    config = transformers.BertConfig(vocab_size=len(tokenizer), initializer_range=0.3, **task_models.BERT)
+    task_models.saved(tmp_path, transformers.BertForSequenceClassification(config), tokenizer)
+    predict = [from_wheel, "predict", task_models.exported(tmp_path, "text-classification"), "-", "--json"]
+    options = {"input": "\ufeff" + "\r\n".join(texts), "capture_output": True, "encoding": "utf-8"}
+    assert "pip install tokenizers" in subprocess.run(predict, **options).stderr
+
+    subprocess.run([from_wheel.with_name("pip"), "install", "-q", "--no-compile", "tokenizers"], check=True)
+    ran = subprocess.run(predict, **options)
+    assert ran.returncode == 0 and "cut to the 8" in ran.stderr, ran.stderr
+    expected = transformers.pipeline("text-classification", str(tmp_path))(texts, truncation=True)
+    task_models.assert_same(json.loads(ran.stdout), expected)
 
 
 @pytest.mark.long
