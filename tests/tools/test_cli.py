@@ -92,7 +92,7 @@ def test_errors_name_the_cause_and_leave_no_file(exported):
         (["profile", "model.pte", "--trace", "model.pte"], "would destroy"),
         (["export", "model.pt2", "-o", "model.pt2"], "would destroy"),
         (["run", "model.pte", "a.npy", "b.npy", "-o", "."], "name a file in a folder that exists"),
-        (["export", "model.gguf", "--task", "text-generation", "-o", "never.pte"], "For a GGUF"),
+        (["export", "model.gguf", "-o", "never.pte"], "For a GGUF"),
     ],
 )
 def test_a_wrong_file_is_refused_before_any_work(exported, arguments, message, monkeypatch):
