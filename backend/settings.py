@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import get_args
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -14,13 +13,11 @@ from vkdelegate.backend.modules import as_names, modules_of
 from vkdelegate.backend.typical_shapes import NamedShapes, TypicalShapes, by_input_name
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.graph import Precision, StorageKind
-from vkdelegate.serialization.profiles import find_target, target_from_json
+from vkdelegate.serialization.profiles import named_targets, target_from_json
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.discovery import Compiler, installed_compilers
 
 TargetNames = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
-
-BASELINE = "minimum"
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def make_settings(
     """From the arguments that `export` and the partitioner share."""
     if compiler:
         installed_compilers(compiler)
-    named = _named_targets(targets or ())
+    named = named_targets([targets] if isinstance(targets, str | os.PathLike) else targets or ())
     return Settings(
         precision,
         storage,
@@ -79,14 +76,3 @@ def make_settings(
         as_names(fp32_modules),
         typical_shapes=by_input_name(typical_shapes),
     )
-
-
-def _named_targets(names: TargetNames) -> dict[str, Target]:
-    """A file goes by its stem."""
-    targets: dict[str, Target] = {}
-    for name in [names] if isinstance(names, str | os.PathLike) else names:
-        label, target = Path(name).stem, find_target(name)
-        while targets.get(label, target) != target:
-            label += "'"
-        targets[label] = target
-    return targets

@@ -13,7 +13,7 @@ from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.files import digest
-from vkdelegate.serialization.payload import GraphSource
+from vkdelegate.serialization.payload import GraphSource, Payload, StoredPlans
 from vkdelegate.serialization.plan import Plan, Shader, decode_cases, decode_plans, encode_cases, encode_plans
 from vkdelegate.serialization.target import LIMITS, Target
 from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tuning
@@ -46,18 +46,18 @@ def plans_for(payload: GraphSource, target: Target, options: Options, winners: W
     try:
         toolchain = find_toolchain(target, options.compiler)
     except NoCompilerError as error:
-        stored = payload.stored_plans()
+        stored = _stored_in(payload)
         if options.storage in (None, payload.graph().storage) and (best := _best_fit(stored, target)):
             if best is stored.get("minimum") and target.features:
                 _warn_of_minimum_plan(str(error))
-            return ReadyPlans(_fitted(best, target))
+            return ReadyPlans(_fitted(best.plans, target))
         raise ToolchainError(f"{_why_none_fits(stored, target, options)}, and {error}") from error
 
     # The export host's compiler may have been newer than this one.
     if lost := set(toolchain.lost_features(target)):
-        best = None if options.storage else _best_fit(payload.stored_plans(), target)
-        if best and any(lost.intersection(plan.needs.features) for plan in best):
-            return ReadyPlans(_fitted(best, target))
+        best = None if options.storage else _best_fit(_stored_in(payload), target)
+        if best and any(lost.intersection(plan.needs.features) for plan in best.plans):
+            return ReadyPlans(_fitted(best.plans, target))
         warn_of_loss(toolchain, target)
     return _CompiledPlans(payload, toolchain.restrict(target), toolchain, options, winners)
 
@@ -123,26 +123,35 @@ def _fitted(plans: Sequence[Plan], target: Target) -> Sequence[Plan]:
     return tuple(replace(plan, shaders=tuple(map(fitted, plan.shaders))) for plan in plans)
 
 
-def _lacks(plans: Sequence[Plan], target: Target) -> list[str]:
-    return list(dict.fromkeys(item for plan in plans for item in target.lacks(plan.needs)))
+def _stored_in(source: GraphSource) -> dict[str, StoredPlans]:
+    return source.stored() if isinstance(source, Payload) else {}
 
 
-def _best_fit(stored: Mapping[str, Sequence[Plan]], target: Target) -> Sequence[Plan] | None:
+def _lacks(entry: StoredPlans, target: Target) -> list[str]:
+    return list(dict.fromkeys(item for plan in entry.plans for item in target.lacks(plan.needs)))
+
+
+def _best_fit(stored: Mapping[str, StoredPlans], target: Target) -> StoredPlans | None:
     """Of those that fit, the one made for the most similar kind of device that uses the most of this one."""
 
-    def merit(plans: Sequence[Plan]) -> tuple[int, ...]:
-        needs = plans[-1].needs
-        is_alike = needs.register_tile_threads == target.register_tile_threads
-        has_matrix_units = "cooperative_matrix" in needs.features
-        return has_matrix_units, is_alike, len(needs.features), *(getattr(needs, name) for name in LIMITS)
+    def merit(entry: StoredPlans) -> tuple[int, ...]:
+        needs, is_kin = entry.plans[-1].needs, entry.family == target.family
+        return (
+            is_kin and entry.is_tuned,
+            "cooperative_matrix" in needs.features,
+            is_kin,
+            needs.register_tile_threads == target.register_tile_threads,
+            len(needs.features),
+            *(getattr(needs, name) for name in LIMITS),
+        )
 
-    return max((plans for plans in stored.values() if not _lacks(plans, target)), key=merit, default=None)
+    return max((entry for entry in stored.values() if not _lacks(entry, target)), key=merit, default=None)
 
 
-def _why_none_fits(stored: Mapping[str, Sequence[Plan]], target: Target, options: Options) -> str:
+def _why_none_fits(stored: Mapping[str, StoredPlans], target: Target, options: Options) -> str:
     if not stored:
-        return "the file has no stored plan (export it with a shader compiler and a target)"
+        return "the file has no stored plan (add one with `vkdelegate pack`)"
     if options.storage:
         return f"the file has no stored plan for {options.storage} storage"
-    reasons = "; ".join(f"'{name}' needs {' and '.join(_lacks(plans, target))}" for name, plans in stored.items())
+    reasons = "; ".join(f"'{name}' needs {' and '.join(_lacks(entry, target))}" for name, entry in stored.items())
     return f"no stored plan fits this device ({reasons})"

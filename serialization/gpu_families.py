@@ -1,10 +1,12 @@
 """What is known about each family of GPUs beyond what a driver reports. Profiles and real devices both use it.
 
 Only NVIDIA's row was measured on hardware. "Audit" marks what the statistics of Mesa's compiler show.
+The native library reads these tables too: after a change, run scripts/native_tables.py.
 """
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 _ROOMY_REGISTERS = 192
 
@@ -63,21 +65,61 @@ GPU_FAMILIES = {
 DISCRETE_COMPUTE_UNITS = 32  # a guess, for a driver that does not say
 DISCRETE_WORK_PER_SUBMISSION = 2e11
 
-# PCI's numbers, and VkDriverId.
-_BY_VENDOR = {
-    0x10DE: "nvidia",
-    0x1002: "amd",
-    0x8086: "intel",
-    0x106B: "metal",
-    0x13B5: "mali",
-    0x5143: "adreno",
-    0x14E4: "videocore",
-    0x1010: "powervr",
+# Part of the name of each device of a family, for where nothing else is known of one.
+BRANDS = {
+    "nvidia": "nvidia",
+    "amd": "amd",
+    "intel": "intel",
+    "intel-xe2": "intel",
+    "metal": "apple",
+    "mali": "mali",
+    "adreno": "adreno",
+    "videocore": "v3d",
+    "powervr": "powervr",
+    "software": "llvmpipe",
+    "swiftshader": "swiftshader",
 }
-_AMD_DRIVERS, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = (1, 2), 10, 13, 14
-_XE2_SMALLEST_SUBGROUP = 16
-_LAVAPIPE_MATRIX_SIDE = 8
-_MOLTENVK_1_4 = 10400
+
+
+class Drivers(NamedTuple):
+    """Those that meet every field that is set."""
+
+    vendor: int = 0  # PCI's number
+    driver: int = 0  # a VkDriverId
+    is_software: bool = False
+    smallest_subgroup_from: int = 0
+    version_below: int = 0
+    lacks_fast_mixed_dot: bool = False
+
+
+_AMD_PROPRIETARY, _AMD_OPEN, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = 1, 2, 10, 13, 14
+
+# The first that matches names the family.
+FAMILY_RULES = (
+    (Drivers(is_software=True, driver=_SWIFTSHADER), "swiftshader"),
+    (Drivers(is_software=True), "software"),
+    (Drivers(driver=_MOLTENVK), "metal"),  # whoever made the GPU
+    (Drivers(vendor=0x10DE), "nvidia"),
+    (Drivers(vendor=0x1002), "amd"),
+    (Drivers(vendor=0x8086, smallest_subgroup_from=16), "intel-xe2"),
+    (Drivers(vendor=0x8086), "intel"),
+    (Drivers(vendor=0x106B), "metal"),
+    (Drivers(vendor=0x13B5), "mali"),
+    (Drivers(vendor=0x5143), "adreno"),
+    (Drivers(vendor=0x14E4), "videocore"),
+    (Drivers(vendor=0x1010), "powervr"),
+    (Drivers(), "unknown"),
+)
+# Features that a driver offers and does not have.
+FALSE_CLAIMS = (
+    # AMD's own drivers offer matrices on every GPU. The hardware came with RDNA3, as did mixed dot products.
+    (Drivers(driver=_AMD_PROPRIETARY, lacks_fast_mixed_dot=True), "cooperative_matrix"),
+    (Drivers(driver=_AMD_OPEN, lacks_fast_mixed_dot=True), "cooperative_matrix"),
+    # With subgroups wider than its 8x8 matrices, it crashes when it compiles one (seen in 26.1 and 26.2).
+    (Drivers(driver=_LAVAPIPE, smallest_subgroup_from=16), "cooperative_matrix"),
+    # Before 1.4 it turned Metal's fast math on for every shader.
+    (Drivers(driver=_MOLTENVK, version_below=10400), "special_floats"),
+)
 
 
 @dataclass(frozen=True)
@@ -91,25 +133,20 @@ class Identity:
     smallest_subgroup: int
     has_fast_mixed_dot: bool
 
+    def is_among(self, drivers: Drivers) -> bool:
+        return (
+            drivers.vendor in (0, self.vendor)
+            and drivers.driver in (0, self.driver)
+            and (self.is_software or not drivers.is_software)
+            and self.smallest_subgroup >= drivers.smallest_subgroup_from
+            and (not drivers.version_below or self.driver_version < drivers.version_below)
+            and not (drivers.lacks_fast_mixed_dot and self.has_fast_mixed_dot)
+        )
+
     @property
     def family(self) -> str:
-        if self.is_software:
-            return "swiftshader" if self.driver == _SWIFTSHADER else "software"
-        if self.driver == _MOLTENVK:  # whoever made the GPU
-            return "metal"
-        family = _BY_VENDOR.get(self.vendor, "unknown")
-        return "intel-xe2" if family == "intel" and self.smallest_subgroup >= _XE2_SMALLEST_SUBGROUP else family
+        return next(family for drivers, family in FAMILY_RULES if self.is_among(drivers))
 
     @property
     def false_claims(self) -> tuple[str, ...]:
-        """Features that the driver offers and does not have."""
-        # AMD's own driver offers matrices on every GPU. The hardware came with RDNA3, as did mixed dot products.
-        if self.driver in _AMD_DRIVERS and not self.has_fast_mixed_dot:
-            return ("cooperative_matrix",)
-        # With subgroups wider than its matrices, it crashes when it compiles one (seen in 26.1 and 26.2).
-        if self.driver == _LAVAPIPE and self.smallest_subgroup > _LAVAPIPE_MATRIX_SIDE:
-            return ("cooperative_matrix",)
-        # It turned Metal's fast math on for every shader.
-        if self.driver == _MOLTENVK and self.driver_version < _MOLTENVK_1_4:
-            return ("special_floats",)
-        return ()
+        return tuple(feature for drivers, feature in FALSE_CLAIMS if self.is_among(drivers))

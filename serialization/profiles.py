@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from vkdelegate.serialization.graph import MAX_ELEMENTS
 from vkdelegate.serialization.plan import BINDING_ALIGNMENT
 from vkdelegate.serialization.target import FAST_DOTS, FEATURES, LIMITS, Target
 
+TargetName = str | os.PathLike[str]
+
 TARGET_VERSION = 2
+BASELINE = "minimum"  # the profile that every file with stored plans has one for
 _MAX_FILE_BYTES = 1 << 20
 _NARROW_STORAGE = ("storage8", "storage16")
 _DESKTOP_FEATURES = (*_NARROW_STORAGE, "float16", "special_floats", "subgroups", "integer_dot")
@@ -74,16 +78,43 @@ PROFILES = {
         "nvidia", has_matrix_units=True, max_shared_bytes=48 << 10, compute_units=DISCRETE_COMPUTE_UNITS
     ),
 }
+# For an app, which does not know its GPU in advance. Any other GPU takes the best of their plans that fits it.
+TARGET_SETS: dict[str, Sequence[TargetName]] = {
+    "android": ("mali-valhall", "adreno"),
+    "desktop": ("nvidia", "amd-rdna2", "amd-rdna3", "intel-xe", "intel-xe2", "moltenvk"),
+}
 
 
 def target_as_json(target: Target) -> dict[str, Any]:
     return {"version": TARGET_VERSION, **asdict(target)}
 
 
-def find_target(name: str | os.PathLike[str]) -> Target:
+def labelled(names: Iterable[TargetName]) -> dict[str, TargetName]:
+    """With each set replaced by its profiles. A file goes by its stem."""
+    labels: dict[str, TargetName] = {}
+    for name in [member for given in names for member in TARGET_SETS.get(str(given), [given])]:
+        label = Path(name).stem
+        while find_target(labels.get(label, name)) != find_target(name):
+            label += "'"
+        labels[label] = name
+    return labels
+
+
+def named_targets(names: Iterable[TargetName]) -> dict[str, Target]:
+    return {label: find_target(name) for label, name in labelled(names).items()}
+
+
+def find_target(name: TargetName) -> Target:
     """A profile by its name, or the `target` of a JSON file."""
-    if name in PROFILES:
-        return PROFILES[str(name)]
+    return PROFILES[str(name)] if name in PROFILES else _read_target_file(name)[0]
+
+
+def device_of(name: TargetName) -> str:
+    """The name of the device that a target file describes, or nothing."""
+    return "" if name in PROFILES else _read_target_file(name)[1]
+
+
+def _read_target_file(name: TargetName) -> tuple[Target, str]:
     try:
         with Path(name).open("rb") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
@@ -94,7 +125,8 @@ def find_target(name: str | os.PathLike[str]) -> Target:
     try:
         if len(text) > _MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {_MAX_FILE_BYTES:,} bytes")
-        return target_from_json(json.loads(text))
+        report = json.loads(text)
+        return target_from_json(report), str(report.get("device") or "")
     except (ValueError, RecursionError) as error:
         raise FormatError(
             f"{name} is not a usable target file: {error}. Write one on the device with `vkdelegate doctor --json`"
