@@ -1,5 +1,6 @@
 """Works around ExecuTorch's `nonzero`, whose kernel writes rows into a tensor that is labelled column-major."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ _USERS_OF_NONZERO = (_aten.argwhere.default, _aten.nonzero_numpy.default, _aten.
 def _from_flat_positions(x: torch.Tensor) -> Any:
     if x.dim() < 2:
         return NotImplemented
-    flat, columns = x.flatten().nonzero(), []
-    for size in reversed(x.shape):
-        columns.append(flat % size)
-        flat = flat // size
-    return torch.cat(columns[::-1], 1)
+    # ExecuTorch's other kernels refuse a tensor with that label, and its `cat` of empty columns loses their number.
+    flat = x.flatten().nonzero().to(torch.int32, memory_format=torch.contiguous_format)
+    sizes = torch.cat([flat.new_full((1,), size) for size in x.shape])
+    strides = torch.cat([flat.new_full((1,), math.prod(x.shape[axis + 1 :])) for axis in range(x.dim())])
+    return (flat // strides % sizes).long()
 
 
 def flatten_nonzero(program: ExportedProgram) -> ExportedProgram:

@@ -9,22 +9,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 
 from vkdelegate.backend.anchor import ANCHOR
+from vkdelegate.backend.editing import storage_of, written_storages
 from vkdelegate.backend.settings import Settings
-from vkdelegate.backend.translator import aten_overload
 from vkdelegate.serialization.errors import ExportError
 
 _log = logging.getLogger("vkdelegate")
 
 
 def _mutates_buffers(program: ExportedProgram) -> bool:
-    def storage(node: object) -> int | None:
-        example = node.meta.get("val") if isinstance(node, fx.Node) else None
-        return example.untyped_storage()._cdata if isinstance(example, torch.Tensor) else None
-
-    signature, nodes = program.graph_signature, program.graph.nodes
-    buffers = {storage(node) for node in nodes if node.name in signature.inputs_to_buffers} - {None}
-    written = {storage(node.args[0]) for node in nodes if (op := aten_overload(node)) and op._schema.is_mutable}
-    return bool(signature.buffers_to_mutate or buffers & written)
+    buffers = {storage_of(node) for node in _buffer_nodes(program).values()}
+    return bool(program.graph_signature.buffers_to_mutate or buffers & written_storages(program.graph))
 
 
 def make_mutations_explicit(program: ExportedProgram) -> ExportedProgram:

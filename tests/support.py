@@ -56,7 +56,7 @@ class Function(torch.nn.Module):
 
 
 def relative_error(result, expected):
-    result, expected = (to_numpy(x).astype(np.float64) for x in (result, expected))
+    result, expected = (to_numpy(x).astype(np.complex128) for x in (result, expected))
     return np.linalg.norm(result - expected) / max(np.linalg.norm(expected), 1e-30)
 
 
@@ -69,7 +69,8 @@ def assert_matches(results, expected, tolerance=TOLERANCE["fp32"]):
         if wanted.dtype.kind in "biu":
             np.testing.assert_array_equal(result, wanted, f"output {number}")
             continue
-        result, wanted = result.astype(np.float64), wanted.astype(np.float64)
+        wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
+        result, wanted = result.astype(wide), wanted.astype(wide)
         finite = np.isfinite(wanted)
         np.testing.assert_array_equal(result[~finite], wanted[~finite], f"output {number}")
         result, wanted = result[finite], wanted[finite]

@@ -46,6 +46,7 @@ typedef enum vkd_dtype {
   VKD_FLOAT16 = 5,
   VKD_FLOAT32 = 6,
   VKD_FLOAT64 = 7,
+  VKD_COMPLEX64 = 9, /* two floats, the real part first */
   VKD_BOOL = 11,
   VKD_BFLOAT16 = 15,
   VKD_UINT16 = 27,

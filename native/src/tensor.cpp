@@ -13,11 +13,11 @@ struct Dtype {
   size_t size;
 };
 constexpr Dtype kDtypes[] = {
-    {VKD_BOOL, "bool", 1},         {VKD_UINT8, "uint8", 1},     {VKD_INT8, "int8", 1},
-    {VKD_UINT16, "uint16", 2},     {VKD_INT16, "int16", 2},     {VKD_UINT32, "uint32", 4},
-    {VKD_INT32, "int32", 4},       {VKD_UINT64, "uint64", 8},   {VKD_INT64, "int64", 8},
-    {VKD_FLOAT16, "float16", 2},   {VKD_FLOAT32, "float32", 4}, {VKD_FLOAT64, "float64", 8},
-    {VKD_BFLOAT16, "bfloat16", 2},
+    {VKD_BOOL, "bool", 1},         {VKD_UINT8, "uint8", 1},         {VKD_INT8, "int8", 1},
+    {VKD_UINT16, "uint16", 2},     {VKD_INT16, "int16", 2},         {VKD_UINT32, "uint32", 4},
+    {VKD_INT32, "int32", 4},       {VKD_UINT64, "uint64", 8},       {VKD_INT64, "int64", 8},
+    {VKD_FLOAT16, "float16", 2},   {VKD_FLOAT32, "float32", 4},     {VKD_FLOAT64, "float64", 8},
+    {VKD_BFLOAT16, "bfloat16", 2}, {VKD_COMPLEX64, "complex64", 8},
 };
 
 Dtype find_dtype(vkd_dtype code) {

@@ -16,9 +16,9 @@ constexpr size_t kHeaderAlignment = 64;
 
 const std::map<std::string, vkd_dtype>& dtypes() {
   static const std::map<std::string, vkd_dtype> by_code = {
-      {"b1", VKD_BOOL},  {"u1", VKD_UINT8},   {"i1", VKD_INT8},    {"u2", VKD_UINT16},
-      {"i2", VKD_INT16}, {"u4", VKD_UINT32},  {"i4", VKD_INT32},   {"u8", VKD_UINT64},
-      {"i8", VKD_INT64}, {"f2", VKD_FLOAT16}, {"f4", VKD_FLOAT32}, {"f8", VKD_FLOAT64}};
+      {"b1", VKD_BOOL},    {"u1", VKD_UINT8},   {"i1", VKD_INT8},     {"u2", VKD_UINT16}, {"i2", VKD_INT16},
+      {"u4", VKD_UINT32},  {"i4", VKD_INT32},   {"u8", VKD_UINT64},   {"i8", VKD_INT64},  {"f2", VKD_FLOAT16},
+      {"f4", VKD_FLOAT32}, {"f8", VKD_FLOAT64}, {"c8", VKD_COMPLEX64}};
   return by_code;
 }
 
@@ -111,8 +111,10 @@ Array read_npy(const std::string& path, vkd_dtype wanted) {
     bytes *= size;
   }
   array.data = read(bytes);
-  for (size_t at = 0; code[0] == '>' && at < bytes; at += element)
-    std::reverse(&array.data[at], &array.data[at] + element);
+  const size_t number_bytes = array.dtype == VKD_COMPLEX64 ? sizeof(float) : element;
+  for (size_t at = 0; code[0] == '>' && at < bytes; at += number_bytes) {
+    std::reverse(&array.data[at], &array.data[at] + number_bytes);
+  }
   if (field(header, "fortran_order", ':', ',').find("True") != std::string::npos) array.data = from_column_major(array);
   if (wanted == VKD_BFLOAT16 && array.dtype == VKD_FLOAT32) round_to_bfloat16(array);
   return array;

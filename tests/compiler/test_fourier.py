@@ -87,8 +87,7 @@ def test_complex_inputs_and_outputs():
 
     z, x = torch.randn(3, 6, dtype=torch.cfloat), torch.randn(6)
     with load(exported_bytes(model, z, x)) as program:
-        spectrum, signal = program.run(z.numpy(), x.numpy())
-    assert_matches([torch.view_as_real(torch.from_numpy(spectrum)).numpy(), signal], real(*model(z, x)))
+        assert_matches(program.run(z.numpy(), x.numpy()), model(z, x))
 
 
 def test_everyday_complex_operators():

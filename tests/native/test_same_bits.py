@@ -137,6 +137,27 @@ def a_size_from_data(targets):
     return exported_bytes(model, x, targets=targets), [run(x), run(-x), run(x)]
 
 
+def complex_spectra(targets):
+    def model(spectrum):
+        return torch.fft.ifft(spectrum) * 2
+
+    return once(model, torch.randn(2, 12, dtype=torch.complex64), targets=targets)
+
+
+def selection_and_recurrence(targets):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.GRU(3, 4)
+
+        def forward(self, x):
+            states = self.layer(x)[0]
+            return states[x[:, 0] > 0]
+
+    data = exported_bytes(Model(), torch.randn(5, 3), dynamic=({0: Dim("rows", min=1, max=9)},), targets=targets)
+    return data, [run(x) for x in (torch.randn(9, 3), -torch.ones(4, 3), torch.ones(1, 3))]
+
+
 def decoder(targets):
     config = hf.LlamaConfig(**MODELS["DECODER"])
     program = capture_decoder(hf.LlamaForCausalLM(config).eval(), 64, 32, "fp16")
@@ -170,10 +191,8 @@ QUICK = {
 }
 CASES = {
     **QUICK,
-    **{
-        case.__name__: case
-        for case in (mutated_input, sizes_that_are_multiples, text_encoder, decoder, four_bit_weights)
-    },
+    **{case.__name__: case for case in (mutated_input, sizes_that_are_multiples, complex_spectra)},
+    **{case.__name__: case for case in (selection_and_recurrence, text_encoder, decoder, four_bit_weights)},
     **{name: partial(architecture, name) for name in MODELS["ARCHITECTURES"]},
 }
 

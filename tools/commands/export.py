@@ -64,8 +64,7 @@ def export(
         kind = common.storage_kind(storage) or "buffer"
         shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task is Task.TEXT_GENERATION)]
         settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or (), shapes)
-        recipe = quantize.value if quantize else None
-        request = Request(source, task.value if task else None, batch, length, recipe, calibrate)
+        request = Request(source, task and task.value, batch, length, quantize and quantize.value, calibrate)
         export_source(request, output, settings, progress)
     _report_file(ProgramFile(output), as_json, is_brief=True)
 
