@@ -29,7 +29,7 @@ from vkdelegate.backend.interface import flatten_unwritable_structure, interface
 from vkdelegate.backend.methods import editable_copy, name_shared_buffers_alike
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.progress import SlowExportPrinter, counted, report, reporting_to
-from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
+from vkdelegate.backend.quantizer import check_recipe, quantize_program
 from vkdelegate.backend.retracing import without_cpu_libraries
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
@@ -38,7 +38,7 @@ from vkdelegate.backend.typical_shapes import TypicalShapes
 from vkdelegate.backend.weights import release_weights
 from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError, VkDelegateError
 from vkdelegate.serialization.files import atomic_write, destination_problem
-from vkdelegate.serialization.graph import Precision, StorageKind
+from vkdelegate.serialization.graph import Precision, Recipe, StorageKind
 from vkdelegate.serialization.interface import interface_appendix
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.discovery import Compiler

@@ -1,7 +1,7 @@
 """Applies `quantize=` to an exported program. Without calibration it gives the graph and numbers of torchao."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 import torch
 from executorch.backends.transforms.utils import create_constant_placeholder, delete_constant_placeholder
@@ -17,8 +17,7 @@ from vkdelegate.backend.progress import counted
 from vkdelegate.backend.rehearsal import Rehearsal
 from vkdelegate.backend.rounding import compensated_codes, nearest_codes
 from vkdelegate.serialization.errors import ExportError, InputError
-
-Recipe: TypeAlias = Literal["int8", "int4", "int4-mixed", "8da4w"]
+from vkdelegate.serialization.graph import Recipe
 
 _aten, _torchao = torch.ops.aten, torch.ops.torchao
 

@@ -27,6 +27,7 @@ class GpuFamily:
     converts_slowly: bool = False  # from integers to floats
     keeps_looped_arrays_in_memory: bool = False  # even where it goes on to unroll the loop
     has_slow_precise: bool = False
+    takes_every_variant: bool = False  # so that the tests run them all
 
     @property
     def is_lean(self) -> bool:
@@ -40,7 +41,7 @@ _INTEL = GpuFamily(
 
 GPU_FAMILIES = {
     "unknown": GpuFamily(),
-    "software": GpuFamily(registers=1024, work_per_submission=math.inf),
+    "software": GpuFamily(registers=1024, work_per_submission=math.inf, takes_every_variant=True),
     # Its time to compile a large shader runs to minutes.
     "swiftshader": GpuFamily(registers=64, register_tile_threads=64, work_per_submission=math.inf),
     "nvidia": GpuFamily(

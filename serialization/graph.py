@@ -21,6 +21,7 @@ MAX_RANK = 32
 MAX_ELEMENTS = (1 << 31) - 1  # shaders address them with 32-bit signed integers
 
 Precision: TypeAlias = Literal["fp32", "fp16", "fp16-fast"]
+Recipe: TypeAlias = Literal["int8", "int4", "int4-mixed", "8da4w"]
 StorageKind: TypeAlias = Literal["buffer", "texture"]
 
 

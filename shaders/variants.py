@@ -85,8 +85,8 @@ def expand_variants(template: str, declaration: Mapping[str, Any]) -> tuple[Vari
 
 
 def supported_variants(template: str, target: Target) -> list[Variant]:
-    """A `lean` variant is for few registers. A software device gets those too, so that the tests run them."""
-    features, takes_lean = target.useful_features, target.traits.is_lean or target.family == "software"
+    """A `lean` variant is for few registers."""
+    features, takes_lean = target.useful_features, target.traits.is_lean or target.traits.takes_every_variant
     return [v for v in declared_variants(template) if v.features <= features and (takes_lean or not v.get("lean"))]
 
 

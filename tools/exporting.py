@@ -15,10 +15,10 @@ from vkdelegate.backend.exporter import check_destination, write_program
 from vkdelegate.backend.modules import as_names
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.progress import report, reporting_to
-from vkdelegate.backend.quantizer import Recipe, check_recipe, quantize_program
+from vkdelegate.backend.quantizer import check_recipe, quantize_program
 from vkdelegate.backend.settings import Settings
 from vkdelegate.serialization.errors import ExportError, InputError, VkDelegateError
-from vkdelegate.serialization.graph import Precision
+from vkdelegate.serialization.graph import Precision, Recipe
 from vkdelegate.shaders.toolchain import Progress
 from vkdelegate.tools.tasks.task import Captured, TaskRequest
 

@@ -2,7 +2,8 @@
    threads owns four queries, whose scores and weights are the components of a vec4. In each step a thread scores a
    few keys, and then weighs four columns of all the step's values. Only scores pass through shared memory. #}
 {% extends "kernel.glsl" %}
-{% import "combine.glsl" as combine %}
+{% set shuffle_span, is_lean = 1, true %}
+{% import "combine.glsl" as combine with context %}
 {% block declarations %}
 #define LANES {{ lanes }}
 #define TEAMS (THREADS / LANES)
@@ -13,7 +14,7 @@
 {% include "attention_scores.glsl" %}
 
 shared vec4 weights[COLUMNS][TEAMS];
-{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)", 1, is_lean=true) }}
+{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)") }}
 
 vec4 as_vector(float values[4]) { return vec4(values[0], values[1], values[2], values[3]); }
 

@@ -1,7 +1,7 @@
 {# The core for every device, in single precision. LANES threads share four queries, whose scores and
    weights are the components of a vec4. Keys and values take turns in one part of `tile`. #}
 {% extends "attention_frame.glsl" %}
-{% import "combine.glsl" as combine %}
+{% import "combine.glsl" as combine with context %}
 {% block core %}
 #define LANES {{ lanes }}
 #define OWN_KEYS (COLUMNS / LANES)
@@ -10,8 +10,8 @@
 #define WEIGHT_ROW (ROWS / 4 + 1)
 
 shared vec4 weights[COLUMNS * WEIGHT_ROW];
-{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)", shuffle_span, is_lean=is_lean) }}
-{{ combine.define("sum_lanes", "vec4", 1, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)") }}
+{{ combine.define("sum_lanes", "vec4", 1, lanes, 1, "a + b") }}
 {% endblock %}
 
 {% block attend %}

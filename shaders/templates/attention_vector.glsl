@@ -2,7 +2,7 @@
    has many slots that walk the keys side by side; they meet in the end. KEY_SPLITS workgroups take turns along the
    keys, and then each also stores the logarithm of its weight, for a later kernel to join them by. #}
 {% extends "kernel.glsl" %}
-{% import "combine.glsl" as combine %}
+{% import "combine.glsl" as combine with context %}
 {% block declarations %}
 #define LANES {{ lanes }}
 #define SLOTS (THREADS / LANES)
@@ -11,9 +11,9 @@
 #define EACH_ELEMENT [[unroll]] for (int i = 0; i < 8; i++)
 {% include "attention_scores.glsl" %}
 
-{{ combine.define("sum_lanes", "float", depth, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
-{{ combine.define("max_slots", "float", 1, threads // lanes, lanes, "max(a, b)", shuffle_span, is_lean=is_lean) }}
-{{ combine.define("sum_slots", "float", 9, threads // lanes, lanes, "a + b", shuffle_span, only_first=true, is_lean=is_lean) }}
+{{ combine.define("sum_lanes", "float", depth, lanes, 1, "a + b") }}
+{{ combine.define("max_slots", "float", 1, threads // lanes, lanes, "max(a, b)") }}
+{{ combine.define("sum_slots", "float", 9, threads // lanes, lanes, "a + b", only_first=true) }}
 {% endblock %}
 
 {% block main %}

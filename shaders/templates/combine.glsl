@@ -1,8 +1,9 @@
 {# Defines `name(inout type value[count])`, which leaves each of `lanes` threads with the combination of all
    their values. The threads are `stride` apart, and every thread of the workgroup must call it. Neighbours
-   exchange by shuffles, and the rest through shared memory, up to 16 at a time. With `only_first`, just the first
-   thread is sure to get the result. `is_lean` keeps the driver from holding all 16 in registers. #}
-{% macro define(name, type, count, lanes, stride, combination, shuffle_span, only_first=false, is_lean=false) %}
+   within the context's `shuffle_span` exchange by shuffles, and the rest through shared memory, up to 16 at a time. Its
+   `is_lean` keeps the driver from holding all 16 in registers. With `only_first`, just the first thread is sure to get
+   the result. #}
+{% macro define(name, type, count, lanes, stride, combination, only_first=false) %}
 {% set shuffled = [[shuffle_span // stride, 1] | max, lanes] | min %}
 {% if shuffled < lanes %}
 shared {{ type }} {{ name }}_exchange[{{ count }}][THREADS];

@@ -1,9 +1,9 @@
 {# Adds up the SUMS sums of a team's lanes, for its first lane. #}
-{% import "combine.glsl" as combine %}
+{% import "combine.glsl" as combine with context %}
 {% set span = [shuffle_span, lanes] | min %}
 #define SPAN {{ span }}
 #define SLOTS ((SUMS + SPAN - 1) / SPAN)
-{{ combine.define("sum_spans", "float", "SLOTS", lanes // span, span, "a + b", shuffle_span, only_first=true, is_lean=is_lean) }}
+{{ combine.define("sum_spans", "float", "SLOTS", lanes // span, span, "a + b", only_first=true) }}
 
 // In each round a lane keeps half of its sums, and gives its partner the other half. That takes far fewer shuffles than
 // exchanging them all. In the end, lane `s % SPAN` holds sum `s` in slot `s / SPAN`.

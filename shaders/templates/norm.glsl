@@ -1,13 +1,13 @@
 {# Layer norm, RMS norm, softmax and log-softmax. A row is read once and stays in registers. #}
 {% extends "kernel.glsl" %}
-{% import "combine.glsl" as combine %}
+{% import "combine.glsl" as combine with context %}
 {% block declarations %}
 #define LANES {{ lanes }}
-{{ combine.define("sum_lanes", "float", 1, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("sum_lanes", "float", 1, lanes, 1, "a + b") }}
 {% if kind == "layer_norm" %}
-{{ combine.define("sum_moments", "float", 2, lanes, 1, "a + b", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("sum_moments", "float", 2, lanes, 1, "a + b") }}
 {% elif "softmax" in kind %}
-{{ combine.define("max_lanes", "float", 1, lanes, 1, "max(a, b)", shuffle_span, is_lean=is_lean) }}
+{{ combine.define("max_lanes", "float", 1, lanes, 1, "max(a, b)") }}
 {% endif %}
 #define EACH_VECTOR [[unroll]] for (int v = 0; v < HELD; v++) if (v * LANES + lane < VECTORS)
 #define EACH_ELEMENT EACH_VECTOR [[unroll]] for (int i = 0; i < WIDTH; i++)

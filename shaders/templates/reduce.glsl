@@ -1,10 +1,10 @@
 {% extends "kernel.glsl" %}
-{% import "combine.glsl" as combine %}
+{% import "combine.glsl" as combine with context %}
 {% block declarations %}
 #define LANES {{ lanes }}
 #define SLOTS (THREADS / LANES)
 #define RESULTS {{ results }}
-{{ combine.define("combine_lanes", type, results, lanes, threads // lanes if across else 1, combination, shuffle_span, is_lean=is_lean) }}
+{{ combine.define("combine_lanes", type, results, lanes, threads // lanes if across else 1, combination) }}
 {% endblock %}
 
 {% block main %}

@@ -32,7 +32,7 @@ def audit(
     os.environ.update(_NO_DRIVER_CACHE)
     file, adapter = ProgramFile(model, data), pick_adapter(device)
     with console.progress() as progress:
-        options = Options(device, profile, compiler, common.storage_kind(storage), progress=progress)
+        options = Options(device, profile, compiler, storage, progress=progress)
         target = options.restrict(adapter.target.without(*known_faults(adapter) or ()))
         uses = shaders_of(list(plans_of(file, adapter.name, target, options)), target)
         opened, kernels = Device(adapter, with_statistics=True), list[KernelReport]()

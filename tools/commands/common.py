@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from enum import Enum
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated
@@ -14,24 +13,12 @@ import typer
 
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.program import Program
+from vkdelegate.serialization import graph
 from vkdelegate.serialization.errors import ExportError, InputError
 from vkdelegate.serialization.files import destination_problem
-from vkdelegate.serialization.graph import StorageKind
 from vkdelegate.serialization.profiles import PROFILES
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.tools import console
-
-
-class PrecisionChoice(str, Enum):
-    FP32 = "fp32"
-    FP16 = "fp16"
-    FP16_FAST = "fp16-fast"
-
-
-class StorageChoice(str, Enum):
-    BUFFER = "buffer"
-    TEXTURE = "texture"
-
 
 _EXTRAS = {"transformers": "hf", "torch": "export", "executorch": "export", "torchao": "export"}
 TARGET_NAMES = f"a profile ({', '.join(PROFILES)}) or a file from `doctor --json`"
@@ -42,8 +29,8 @@ Data = Annotated[list[Path] | None, typer.Option(help="A .ptd file with the mode
 Device = Annotated[str | None, typer.Option(help="A device's number, or part of its name.")]
 Profile = Annotated[str | None, typer.Option(help=f"Restrict the device to {TARGET_NAMES}.")]
 Compiler = Annotated[str | None, typer.Option(help="The glslc or glslangValidator to use.")]
-Storage = Annotated[StorageChoice | None, typer.Option(help="Where activations are kept.")]
-Precision = Annotated[PrecisionChoice, typer.Option(help="fp16 stores in half, and fp16-fast also multiplies in half.")]
+Storage = Annotated[graph.StorageKind | None, typer.Option(help="Where activations are kept.")]
+Precision = Annotated[graph.Precision, typer.Option(help="fp16 stores in half, and fp16-fast also multiplies in half.")]
 KeepFp32 = Annotated[
     list[str] | None, typer.Option("--keep-fp32", help="A module's path or class to keep in single under fp16.")
 ]
@@ -58,10 +45,6 @@ Quick = Annotated[bool, typer.Option("--quick", help="Do less, in less time.")]
 
 def matches(pattern: str, name: str) -> bool:
     return fnmatch(name.lower(), f"*{pattern.lower()}*")
-
-
-def storage_kind(choice: StorageChoice | None) -> StorageKind | None:
-    return None if choice is None else choice.value
 
 
 def check_output(path: Path | None, *sources: str | Path) -> None:

@@ -1,12 +1,12 @@
 """`export` and `inspect`."""
 
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.graph import Recipe
 from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.serialization.task_model import task_of
 from vkdelegate.tools import console
@@ -15,30 +15,23 @@ from vkdelegate.tools.summary import MethodSummary
 
 _ONE_TOKEN = {"": [1, 1]}
 
-
-class Task(str, Enum):
-    TEXT_GENERATION = "text-generation"
-    TEXT_TO_TEXT = "text2text-generation"
-    SPEECH_RECOGNITION = "automatic-speech-recognition"
-    SENTENCE_EMBEDDING = "sentence-embedding"
-    TEXT_CLASSIFICATION = "text-classification"
-    IMAGE_CLASSIFICATION = "image-classification"
-    OBJECT_DETECTION = "object-detection"
-
-
-class RecipeChoice(str, Enum):
-    INT8 = "int8"
-    INT4 = "int4"
-    INT4_MIXED = "int4-mixed"
-    INT8_ACTIVATIONS_INT4 = "8da4w"
+Task = Literal[
+    "text-generation",
+    "text2text-generation",
+    "automatic-speech-recognition",
+    "sentence-embedding",
+    "text-classification",
+    "image-classification",
+    "object-detection",
+]
 
 
 def export(
     source: Annotated[str, typer.Argument(help="A .pt2 or .gguf file, or a Hugging Face model's name or folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
-    precision: common.Precision = common.PrecisionChoice.FP32,
+    precision: common.Precision = "fp32",
     task: Annotated[Task | None, typer.Option(help="Put all that this task needs in the file.")] = None,
-    quantize: Annotated[RecipeChoice | None, typer.Option(help="For linear layers, experts and embeddings.")] = None,
+    quantize: Annotated[Recipe | None, typer.Option(help="For linear layers, experts and embeddings.")] = None,
     calibrate: Annotated[Path | None, typer.Option(help="A text file, which makes 4 bits more accurate.")] = None,
     keep_fp32: common.KeepFp32 = None,
     batch: Annotated[int | None, typer.Option(min=1, help="The largest batch; 1 unless a task picks one.")] = None,
@@ -61,10 +54,9 @@ def export(
         from vkdelegate.tools.exporting import Request, export_source, import_files
 
         import_files(plugins or ())
-        kind = common.storage_kind(storage) or "buffer"
-        shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task is Task.TEXT_GENERATION)]
-        settings = make_settings(precision.value, kind, target or (), compiler, keep_fp32 or (), shapes)
-        request = Request(source, task and task.value, batch, length, quantize and quantize.value, calibrate)
+        shapes = [*map(_parse_shapes, typical_shape or ()), *[_ONE_TOKEN] * (task == "text-generation")]
+        settings = make_settings(precision, storage or "buffer", target or (), compiler, keep_fp32 or (), shapes)
+        request = Request(source, task, batch, length, quantize, calibrate)
         export_source(request, output, settings, progress)
     _report_file(ProgramFile(output), as_json, is_brief=True)
 

@@ -22,7 +22,7 @@ def ops(
     as_json: common.Json = False,
 ) -> None:
     """Test and time operators against PyTorch, in each precision and storage. It exits with 1 on a failure."""
-    options, name = Options(device, profile, compiler, common.storage_kind(storage)), open_device(device).adapter.name
+    options, name = Options(device, profile, compiler, storage), open_device(device).adapter.name
     with common.needing_torch("testing operators"), console.progress() as progress:
         from vkdelegate.tools.exporting import import_files
         from vkdelegate.tools.operator_lab import Row, all_cases, run_case

@@ -1,25 +1,20 @@
 """`probe`."""
 
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from vkdelegate.runtime.execution.timing import Timer
 from vkdelegate.runtime.options import Options
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.tools import console
 from vkdelegate.tools.commands import common
 
 
-class TimerChoice(str, Enum):
-    TIMESTAMPS = "timestamps"
-    WALL = "wall"
-
-
 def probe(
     sections: Annotated[list[str] | None, typer.Argument(help="Such as bandwidth or matmul; by default all.")] = None,
-    timer: Annotated[TimerChoice | None, typer.Option(help="The GPU's timestamps, or submit to wait.")] = None,
+    timer: Annotated[Timer | None, typer.Option(help="The GPU's timestamps, or submit to wait.")] = None,
     roofline: Annotated[Path | None, typer.Option(help="Draw the roofline to a .png, .svg or .pdf file.")] = None,
     quick: common.Quick = False,
     device: common.Device = None,
@@ -37,7 +32,7 @@ def probe(
     if roofline:
         check_image_path(roofline)
     wanted = {*(sections or SECTIONS), *(("bandwidth", "arithmetic") if roofline else ())}
-    rig, results = Rig(Options(device, profile, compiler), quick, timer.value if timer else None), {}
+    rig, results = Rig(Options(device, profile, compiler), quick, timer), {}
     with console.progress() as progress:
         for number, name in enumerate(name for name in SECTIONS if name in wanted):
             progress(f"Probing {name}", number, len(wanted))

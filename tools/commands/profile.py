@@ -42,7 +42,7 @@ def profile(
     from vkdelegate.tools.probes.roofline import roofline_of
     from vkdelegate.tools.profiling import as_trace, profile_run
 
-    file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage))
+    file, options = ProgramFile(model, data), Options(device, profile, compiler, storage)
     common.check_output(trace, model, *file.external_paths, *input_paths(inputs or []))
     expected = MethodSummary(file, method).inputs
     arrays = read_inputs(inputs, expected) if inputs else made_up_inputs(expected)

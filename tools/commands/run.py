@@ -36,7 +36,7 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Run a model once. The outputs are saved as output_0, output_1 and so on, unless --named."""
-    file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage), timeout)
+    file, options = ProgramFile(model, data), Options(device, profile, compiler, storage, timeout)
     common.check_output(output, model, *file.external_paths, *input_paths(inputs or []))
     summary = MethodSummary(file, method)
     arrays = read_inputs(inputs or [], summary.inputs)
@@ -81,7 +81,7 @@ def bench(
     as_json: common.Json = False,
 ) -> None:
     """Time a model from host to host. Without input files, inputs are made up at their largest sizes."""
-    file, options = ProgramFile(model, data), Options(device, profile, compiler, common.storage_kind(storage), timeout)
+    file, options = ProgramFile(model, data), Options(device, profile, compiler, storage, timeout)
     expected = MethodSummary(file, method).inputs
     arrays = read_inputs(inputs, expected) if inputs else made_up_inputs(expected)
     start = time.perf_counter()

@@ -19,7 +19,7 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "fp16-fast": 2e-2}
 def verify(
     program: Annotated[Path, typer.Argument(help="A torch.export .pt2 file. Its example inputs are the default.")],
     inputs: common.Inputs = None,
-    precision: common.Precision = common.PrecisionChoice.FP32,
+    precision: common.Precision = "fp32",
     keep_fp32: common.KeepFp32 = None,
     tolerance: Annotated[float | None, typer.Option(min=0, help="Relative; 1e-3 in fp32 and otherwise 2e-2.")] = None,
     plugins: common.Plugins = None,
@@ -30,7 +30,7 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Run a program in PyTorch and on Vulkan, and name the first node where they part or a NaN appears."""
-    tolerance = _TOLERANCES[precision.value] if tolerance is None else tolerance
+    tolerance = _TOLERANCES[precision] if tolerance is None else tolerance
     with common.needing_torch("verifying"), console.progress() as progress:
         progress("Reading the program", 0, 0)
         from torch.utils._pytree import tree_leaves
@@ -49,9 +49,7 @@ def verify(
             raise InputError(f"{program} has no example inputs. Give input files")
         else:
             given = tree_leaves(exported.example_inputs)
-        settings = make_settings(
-            precision.value, common.storage_kind(storage) or "buffer", None, compiler, keep_fp32 or ()
-        )
+        settings = make_settings(precision, storage or "buffer", None, compiler, keep_fp32 or ())
         options = Options(device, profile, compiler, progress=progress)
         verdict = verification.verify(exported, given, settings, options, tolerance)
     found, worst = verdict.finding, max(verdict.errors, default=0)
