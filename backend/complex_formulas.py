@@ -16,6 +16,15 @@ Formula = Callable[..., Any]
 FORMULAS: dict[Any, Formula] = dict(spectra.FORMULAS)
 
 
+@torch.library.custom_op("vkdelegate::hypot", mutates_args=())
+def _hypot(real: Tensor, imag: Tensor) -> Tensor:
+    """ATen's is outside its core, so ExecuTorch's checks would refuse it."""
+    return torch.hypot(real, imag).contiguous()
+
+
+_hypot.register_fake(lambda real, imag: real.new_empty(real.shape))
+
+
 def _is_complex(value: Any) -> bool:
     return isinstance(value, complex) or getattr(getattr(value, "dtype", value), "is_complex", False) is True
 
@@ -79,7 +88,7 @@ def _divide(a: Any, b: Any) -> Tensor:
 
 @_formula(_aten.abs.default)
 def _length(z: Tensor) -> Tensor:
-    return torch.hypot(*_parts(z))
+    return _hypot(*_parts(z))
 
 
 def _angle(z: Tensor) -> Tensor:

@@ -14,12 +14,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 
-def with_own_graph(program: ExportedProgram) -> ExportedProgram:
-    """A copy to edit, which shares the weights."""
-    copied: ExportedProgram = program._update(
-        copy.deepcopy(program.graph_module), copy.deepcopy(program.graph_signature)
-    )
-    return copied
+def editable_copy(program: ExportedProgram) -> ExportedProgram:
+    """It shares the weights and the trace's symbols."""
+    twin = copy.copy(program)
+    twin._graph_module = copy.deepcopy(program.graph_module, {id(x): x for x in program.graph_module.meta.values()})
+    for node, original in zip(twin.graph.nodes, program.graph.nodes):
+        node.name = original.name  # a copy renames one that hides a builtin, such as `input`
+    twin._graph_signature = copy.deepcopy(program.graph_signature)
+    twin._module_call_graph = copy.deepcopy(program.module_call_graph)
+    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
+    return twin
 
 
 def add_constant(program: ExportedProgram, name: str, tensor: torch.Tensor) -> fx.Node:

@@ -24,9 +24,10 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.anchor import ANCHOR
 from vkdelegate.backend.calibration import Calibration, samples_of, sole_method
 from vkdelegate.backend.edge_sizes import try_edge_sizes
+from vkdelegate.backend.editing import editable_copy
 from vkdelegate.backend.examples import separate_examples, user_placeholders
 from vkdelegate.backend.interface import flatten_unwritable_structure, interface_of, note_parameters
-from vkdelegate.backend.methods import editable_copy, name_shared_buffers_alike
+from vkdelegate.backend.methods import name_shared_buffers_alike
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.progress import SlowExportPrinter, counted, report, reporting_to
 from vkdelegate.backend.quantizer import check_recipe, quantize_program

@@ -1,6 +1,7 @@
 """Finds the layers of an exported program whose weights can be quantized."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import torch
@@ -8,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.compact import widened_weight
+from vkdelegate.backend.control_flow.flattening import bodies_of
 
 Identity = tuple[object, ...]
 
@@ -47,6 +49,7 @@ class Layer:
     weight_nodes: tuple[fx.Node, ...]  # from the layer's argument back to the parameter
     rows: torch.Tensor  # the parameter, as [outputs, inputs] or a stack of those
     dtype: torch.dtype  # in which the layer uses it
+    construct: fx.Node | None = None  # the outermost branch or loop that it is in
 
     @property
     def kind(self) -> Kind:
@@ -60,18 +63,32 @@ class Layer:
 
 def find_layers(program: ExportedProgram) -> list[Layer]:
     """In the order in which they run."""
-    return [layer for node in program.graph.nodes if (layer := _as_layer(program, node))]
+    return list(_layers_in(program, program.graph, {node: node for node in program.graph.nodes}))
+
+
+def _layers_in(program: ExportedProgram, graph: fx.Graph, outermost: Mapping[fx.Node, fx.Node]) -> Iterator[Layer]:
+    """`outermost` has the nodes of `graph` that stand for one of the program's own."""
+    for node in graph.nodes:
+        if layer := _as_layer(program, node, outermost):
+            yield layer
+        for body, captured in bodies_of(node):
+            passed = {inner: outermost[outer] for inner, outer in captured.items() if outer in outermost}
+            # A body is handed its weights dequantized, as rows.
+            layers = (layer for layer in _layers_in(program, body, passed) if not layer.signature.is_transposed)
+            yield from (replace(layer, construct=node) for layer in layers)
 
 
 def _swaps_last_axes(node: fx.Node) -> bool:
     return node.target is torch.ops.aten.transpose.int and set(node.args[1:]) in ({-2, -1}, {1, 2})
 
 
-def _as_layer(program: ExportedProgram, node: fx.Node) -> Layer | None:
+def _as_layer(program: ExportedProgram, node: fx.Node, outermost: Mapping[fx.Node, fx.Node]) -> Layer | None:
     if (signature := _SIGNATURES.get(str(node.target))) is None or (node.kwargs and signature.kind is Kind.LINEAR):
         return None
     argument, is_transposed = node.args[signature.weight], signature.is_transposed
-    assert isinstance(argument, fx.Node)
+    if not isinstance(argument, fx.Node) or argument not in outermost:
+        return None
+    argument = outermost[argument]
     example, path = argument.meta["val"], [argument]
     if signature.kind is Kind.EXPERTS and _swaps_last_axes(argument):
         path, is_transposed = [argument, argument.all_input_nodes[0]], False

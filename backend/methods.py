@@ -1,23 +1,10 @@
 """Readies programs that the user has traced for being the methods of one file."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-
-
-def editable_copy(program: ExportedProgram) -> ExportedProgram:
-    """For lowering to change. It shares the weights and the trace's symbols."""
-    twin = copy.copy(program)
-    twin._graph_module = copy.deepcopy(program.graph_module, {id(x): x for x in program.graph_module.meta.values()})
-    for node, original in zip(twin.graph.nodes, program.graph.nodes):
-        node.name = original.name  # a copy renames one that hides a builtin, such as `input`
-    twin._graph_signature = copy.deepcopy(program.graph_signature)
-    twin._module_call_graph = copy.deepcopy(program.module_call_graph)
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
-    return twin
 
 
 def name_shared_buffers_alike(programs: Mapping[str, ExportedProgram]) -> None:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from vkdelegate.backend.anchor import anchored, has_anchor, with_anchor
-from vkdelegate.backend.control_flow.flattening import construct_around, has_control_flow
+from vkdelegate.backend.control_flow.flattening import construct_around, construct_of, has_control_flow
 from vkdelegate.backend.control_flow.operators import has_marks
 from vkdelegate.backend.guards import is_met_within_bounds, unseen_guards, with_guarded_inputs_in_use
 from vkdelegate.backend.modules import modules_of
@@ -149,6 +149,8 @@ class BasePartitioner(Partitioner):
         source = node.args[0] if node.target is operator.getitem else None
         if isinstance(source, fx.Node):
             return self.refusal(source)
+        if construct_of(node):
+            return "branches and loops are delegated only if all of their operators are, and not by `to_backend`"
         try:
             if is_size_check(node):
                 items_reach_the_host = not has_marks(node.graph)

@@ -40,10 +40,13 @@ def quantize_program(program: ExportedProgram, recipe: Recipe, samples: Sequence
     stored: dict[Identity, tuple[Any, ...]] = {}
     for layer in layers:
         if layer.identity not in stored:
-            stored[layer.identity] = _store(program, layer.node.name, codes[layer.identity])
+            name = f"{layer.node.name}_{len(stored)}"  # nodes of different bodies may have one name
+            stored[layer.identity] = _store(program, name, codes[layer.identity])
         _rewrite(layer, stored[layer.identity], quantizes_input=recipe == "8da4w")
     _drop_unused(program, {node for layer in layers for node in layer.weight_nodes})
-    program.graph_module.recompile()
+    for module in program.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            module.recompile()
 
 
 def _codes_by_identity(
@@ -52,7 +55,7 @@ def _codes_by_identity(
     rehearsal, codes = Rehearsal(program, samples), dict[Identity, Codes]()
     for layer in counted("Calibrating" if samples else "Quantizing", layers):
         key = layer.identity
-        if samples and key not in in_8_bits:
+        if samples and key not in in_8_bits and not layer.construct:
             if key not in codes:
                 codes[key] = compensated_codes(layer.rows, layer.dtype, rehearsal.inputs_of(layer))
             rehearsal.run_rounded(layer, codes[key].dequantized())
@@ -80,7 +83,7 @@ def _store(program: ExportedProgram, name: str, codes: Codes) -> tuple[Any, ...]
 
 def _rewrite(layer: Layer, arguments: tuple[Any, ...], quantizes_input: bool) -> None:
     node, insert = layer.node, Inserter(layer.node)
-    weight = insert.call(_torchao.dequantize_affine.default, *arguments)
+    weight = _dequantized(layer, arguments)
     if layer.kind is Kind.EMBEDDING:
         node.update_arg(layer.signature.weight, weight)
     elif layer.kind is Kind.EXPERTS:
@@ -90,6 +93,16 @@ def _rewrite(layer: Layer, arguments: tuple[Any, ...], quantizes_input: bool) ->
         assert isinstance(x, fx.Node)
         x = _through_8_bits(insert, x, layer.rows.shape[1]) if quantizes_input else x
         node.target, node.args = _aten.linear.default, (x, weight, bias)
+
+
+def _dequantized(layer: Layer, arguments: tuple[Any, ...]) -> Any:
+    """The weight, as a node of the layer's own graph."""
+    construct, former = layer.construct, layer.weight_nodes[0]
+    if not construct:
+        return Inserter(layer.node).call(_torchao.dequantize_affine.default, *arguments)
+    if construct in former.users:  # or a tied layer has seen to it
+        construct.replace_input_with(former, Inserter(construct).call(_torchao.dequantize_affine.default, *arguments))
+    return layer.node.args[layer.signature.weight]
 
 
 def _through_8_bits(insert: Inserter, x: fx.Node, length: int) -> fx.Node:

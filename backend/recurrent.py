@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from vkdelegate.backend.editing import with_own_graph
+from vkdelegate.backend.editing import editable_copy
 from vkdelegate.backend.translator import aten_overload
 from vkdelegate.serialization.errors import ExportError
 
@@ -72,7 +72,7 @@ def with_whole_recurrent_layers(program: ExportedProgram) -> ExportedProgram:
         return {node: own for node, kind in kinds.items() if kind and (own := _own_arguments(kind, *node.args))}
 
     if layers(program.graph):
-        program = with_own_graph(program)
+        program = editable_copy(program)
         for node, arguments in layers(program.graph).items():
             node.target, node.args = RECURRENT, arguments
         program.graph_module.recompile()

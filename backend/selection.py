@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 
 from vkdelegate.backend.data_sizes import size_up_to
-from vkdelegate.backend.editing import with_own_graph
+from vkdelegate.backend.editing import editable_copy
 from vkdelegate.backend.translator import aten_overload, is_size_check
 
 _aten = torch.ops.aten
@@ -119,7 +119,7 @@ def _drop_floor_of_two(graph: fx.Graph) -> None:
 def with_bounded_selections(program: ExportedProgram) -> ExportedProgram:
     if not _unbounded(program.graph):
         return program
-    program = with_own_graph(program)
+    program = editable_copy(program)
     _drop_floor_of_two(program.graph)
     nodes = _unbounded(program.graph)
     for node in nodes:

@@ -13,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.control_flow.operators import BEGIN_LOOP, CHOOSE, END_LOOP
-from vkdelegate.backend.editing import Inserter, add_constant, storage_of, with_own_graph, written_storages
+from vkdelegate.backend.editing import Inserter, add_constant, editable_copy, storage_of, written_storages
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.translator import is_data_check
 from vkdelegate.serialization.errors import ExportError
@@ -27,14 +27,23 @@ _STEPS_IN_A_ROUND = 4
 _ROUNDS = 2  # the first may only bring out what was inside an autocast
 
 
-def _construct(node: fx.Node) -> str | None:
+def construct_of(node: fx.Node) -> str | None:
     name = node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
     return name if name in _CONSTRUCTS else None
 
 
 def has_control_flow(program: ExportedProgram) -> bool:
     modules = (module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule))
-    return any(_construct(node) for module in modules for node in module.graph.nodes)
+    return any(construct_of(node) for module in modules for node in module.graph.nodes)
+
+
+def bodies_of(node: fx.Node) -> Iterator[tuple[fx.Graph, dict[fx.Node, Any]]]:
+    """Each graph that a branch or a loop calls, with what it takes unchanged from outside, by its placeholder."""
+    captured: Any = node.args[-1] if construct_of(node) else None
+    for attribute in node.all_input_nodes if captured else ():
+        if attribute.op == "get_attr" and node.graph.owning_module:
+            body: Any = node.graph.owning_module.get_submodule(str(attribute.target)).graph
+            yield body, dict(zip(reversed(body.find_nodes(op="placeholder")), reversed(captured)))
 
 
 def construct_around(node: fx.Node) -> str | None:
@@ -48,7 +57,7 @@ def flatten_control_flow(program: ExportedProgram) -> ExportedProgram:
     for _ in range(_ROUNDS):
         if not has_control_flow(program):
             break
-        program = with_own_graph(program)
+        program = editable_copy(program)
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
             _flatten(program.graph_module, numbers)
         _lift_constants(program)
@@ -62,10 +71,10 @@ def flatten_control_flow(program: ExportedProgram) -> ExportedProgram:
 
 
 def _flatten(module: fx.GraphModule, numbers: Iterator[int]) -> None:
-    for node in [node for node in module.graph.nodes if _construct(node)]:
+    for node in [node for node in module.graph.nodes if construct_of(node)]:
         bodies = [source for source in node.all_input_nodes if source.op == "get_attr"]
         writer = _Writer(node, module, numbers)
-        results = getattr(writer, str(_construct(node)))(*node.args)
+        results = getattr(writer, str(construct_of(node)))(*node.args)
         for taken in list(node.users):
             taken.replace_all_uses_with(writer.restored(results[taken.args[1]], taken.meta.get("val")))
             module.graph.erase_node(taken)
@@ -115,7 +124,7 @@ class _Writer(Inserter):
     def __init__(self, user: fx.Node, module: fx.GraphModule, numbers: Iterator[int]) -> None:
         super().__init__(user)
         self._module, self._numbers = module, numbers
-        self._construct = str(_construct(user)).removesuffix("_impl")
+        self._construct = str(construct_of(user)).removesuffix("_impl")
         self._name = f"{self._construct}{next(numbers)}"
 
     def cond(self, condition: Any, if_true: fx.Node, if_false: fx.Node, operands: Sequence[Any]) -> list[Any]:

@@ -3,6 +3,8 @@
 ROW_ALIGNMENT = 8  # elements: 16 bytes of halves
 PORTABLE_THREADS = 128  # every device allows workgroups of this size
 
+# Up to here a matmul is bound by reading its weights, and one kernel serves all rows with each that it reads.
+FEW_ROWS = 4
 MAX_HEAD_SIZE = 256  # the smallest attention tile of this size fits the shared memory of every device
 MAX_HELD_ELEMENTS = 64  # of a norm's row, in the registers of one thread
 MAX_NORM_ROW = PORTABLE_THREADS * MAX_HELD_ELEMENTS

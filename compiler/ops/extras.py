@@ -37,7 +37,7 @@ formula("copysign.Tensor", "copysign.Scalar")(lambda a, b: where(op("signbit", b
 formula("signbit", operand_dtype=promote)(lambda x: op("signbit", x) if x.dtype in FLOATS else x < 0)
 
 
-@formula("hypot")
+@formula("hypot", "vkdelegate::hypot")
 def hypotenuse(a: Scalar, b: Scalar) -> Scalar:
     large, small = (op(name, op("abs", a), op("abs", b)) for name in ("max", "min"))
     ratio = where(op("eq", large, 0), 0, small / large)

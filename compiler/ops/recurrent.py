@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkdelegate.compiler.ir.expressions import Scalar, Tensor, op
+from vkdelegate.compiler.ir.limits import FEW_ROWS
 from vkdelegate.compiler.ir.loops import Loop
 from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, add_bias, aligned_rows, compute_dtype, convert, move_axis, reshape
 from vkdelegate.compiler.ops.linear import multiply, times_transposed
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.views import joined
-from vkdelegate.compiler.passes.few_rows import FEW_ROWS
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import Dim, Shape, upper
 

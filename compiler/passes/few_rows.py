@@ -3,13 +3,11 @@
 from dataclasses import replace
 
 from vkdelegate.compiler.ir.expressions import Field, Load, Op, Scalar, Tensor, loads, rewrite
-from vkdelegate.compiler.ir.limits import MAX_MATVEC_DEPTH
+from vkdelegate.compiler.ir.limits import FEW_ROWS, MAX_MATVEC_DEPTH
 from vkdelegate.compiler.ir.positions import axes
 from vkdelegate.compiler.ir.primitives import Matmul, Norm, Pointwise
 from vkdelegate.serialization.symbolic import upper
 
-# Up to here a matmul is bound by reading its weights, and one kernel serves all rows with each that it reads.
-FEW_ROWS = 4
 _DEEPEST_SEARCH = 8
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from vkdelegate.compiler.ir.expressions import Tensor
+from vkdelegate.compiler.ir.limits import FEW_ROWS
 from vkdelegate.compiler.ir.primitives import Attention, Either, Matmul, Threshold, pointwise
 from vkdelegate.compiler.ops.lowering import Lowered
 from vkdelegate.compiler.passes.few_queries import (
@@ -12,7 +13,7 @@ from vkdelegate.compiler.passes.few_queries import (
     with_query_inside,
     with_split_keys,
 )
-from vkdelegate.compiler.passes.few_rows import FEW_ROWS, with_rms_norm_inside
+from vkdelegate.compiler.passes.few_rows import with_rms_norm_inside
 from vkdelegate.compiler.passes.folded_norms import folding_threshold
 from vkdelegate.compiler.passes.rebuilding import rebuilt
 from vkdelegate.compiler.passes.sizes import SizeRange

@@ -6,9 +6,11 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._higher_order_ops import while_loop
 
 from language_support import SMALL, byte_tokenizer, random_model
-from support import assert_matches, device_target, relative_error, run_direct
+from quantized_models import quantized
+from support import assert_matches, device_target, eager, exported_bytes, relative_error, run_direct
 from vkdelegate.backend.calibration import samples_of
 from vkdelegate.backend.decoder import capture_decoder
 from vkdelegate.backend.direct import decompose, direct_graph
@@ -16,8 +18,9 @@ from vkdelegate.backend.exporter import capture
 from vkdelegate.backend.quantizer import check_recipe, quantize_program
 from vkdelegate.backend.settings import Settings
 from vkdelegate.compiler.planner import compile_plans
-from vkdelegate.runtime import InputError
+from vkdelegate.runtime import InputError, load
 from vkdelegate.serialization.plan import Role
+from vkdelegate.serialization.pte import ProgramFile
 from vkdelegate.shaders.discovery import find_toolchain
 
 SIZES = SMALL | {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 96}
@@ -34,6 +37,28 @@ def test_the_mixed_recipe_has_its_embedding_and_output_layer_in_8_bits():
     quantize_program(program := capture(model, (ids,), None, None), "int4-mixed")
     dtypes = stored_dtypes(direct_graph(decompose(program), Settings()))
     assert [dtypes[shape] for shape in ((50, 64), (96, 64), (50, 96))] == ["int8", "int4", "int8"]
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.shared, self.inner = nn.Embedding(50, 64), nn.Linear(64, 64), nn.Linear(64, 64, bias=False)
+
+    def forward(self, ids):
+        def step(count, x):
+            inner = torch.cond(count > 0, lambda: self.inner(x), lambda: self.table(ids) + self.shared(x))
+            return count + 1, inner.tanh()
+
+        return while_loop(lambda count, _: count < 3, step, (torch.tensor(0), self.shared(torch.ones(2, 64))))[1]
+
+
+@pytest.mark.parametrize("recipe", ["int4", pytest.param("8da4w", marks=long)])
+def test_layers_in_branches_and_loops_are_quantized(recipe):
+    model, ids = Nested().eval(), torch.tensor([3, 49])
+    data = exported_bytes(model, ids, quantize=recipe)
+    assert sum(map(len, ProgramFile(data).named_data.values())) < sum(x.numel() for x in model.parameters())
+    with load(data) as program, torch.no_grad():
+        assert_matches(program.run(ids.numpy()), eager(quantized(model, recipe), [ids]))
 
 
 @pytest.mark.parametrize("outputs", [48, 300])
