@@ -28,6 +28,7 @@ def editable_copy(program: ExportedProgram) -> ExportedProgram:
 
 def add_constant(program: ExportedProgram, name: str, tensor: torch.Tensor) -> fx.Node:
     program._state_dict = dict(program.state_dict)  # which other programs may share
+    name = f"{name}_{len(program.state_dict)}"  # for a name that is taken, ExecuTorch gives the earlier constant
     with program.graph.inserting_before(next(iter(program.graph.nodes))):
         node: fx.Node = create_constant_placeholder(program, program.graph, name, InputKind.PARAMETER, tensor)
     return node

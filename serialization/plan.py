@@ -152,6 +152,11 @@ class Plan:
         return max((sum(x.first <= loop.first < x.end for x in self.loops) for loop in self.loops), default=0)
 
     @property
+    def pushed_count(self) -> int:
+        """Of sizes and steps."""
+        return len(self.pushed) + self.loop_depth
+
+    @property
     def case(self) -> Case:
         return Case(self.symbols, self.inputs, self.guard, self.is_named)
 

@@ -54,7 +54,7 @@ def shaders_of(plans: Sequence[Plan], target: Target) -> dict[Shader, Use]:
         target.require(plan.needs)
         for dispatch in (*plan.setup, *plan.dispatches):
             for choice in dispatch.choices:
-                uses.setdefault(plan.shaders[choice.shader], Use(dispatch.label, len(plan.pushed)))
+                uses.setdefault(plan.shaders[choice.shader], Use(dispatch.label, plan.pushed_count))
     return uses
 
 

@@ -66,7 +66,7 @@ def distance(result: Array, expected: Any) -> float:
         return np.inf
     if wanted.dtype.kind in "biu":
         return 0.0 if np.array_equal(result, wanted) else np.inf
-    got, wanted = result.astype(np.float64).ravel(), wanted.astype(np.float64).ravel()
+    got, wanted = (x.astype(np.promote_types(x.dtype, np.float64)).ravel() for x in (result, wanted))
     is_finite = np.isfinite(wanted)
     if not np.array_equal(got[~is_finite], wanted[~is_finite], equal_nan=True) or not np.isfinite(got[is_finite]).all():
         return np.inf

@@ -127,6 +127,14 @@ class _Writer(Inserter):
         self._construct = str(construct_of(user)).removesuffix("_impl")
         self._name = f"{self._construct}{next(numbers)}"
 
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self._marked(super().call(op, *args, **kwargs))
+
+    def _marked(self, node: fx.Node) -> fx.Node:
+        outer = self.user.meta.get("custom", {})
+        node.meta["custom"] = {_INSIDE: self._construct, **outer, **node.meta.get("custom", {})}
+        return node
+
     def cond(self, condition: Any, if_true: fx.Node, if_false: fx.Node, operands: Sequence[Any]) -> list[Any]:
         bodies, condition = (self._body(if_true), self._body(if_false)), self._tensor(condition)
         written, sides = _written_arguments(*bodies), []
@@ -210,11 +218,10 @@ class _Writer(Inserter):
         copies: dict[fx.Node, Any] = dict(zip(body.graph.find_nodes(op="placeholder"), arguments))
         for node in (node for node in body.graph.nodes if node.op not in ("placeholder", "output")):
             with graph.inserting_before(self.user):
-                copies[node] = new = graph.node_copy(node, copies.__getitem__)
+                copies[node] = new = self._marked(graph.node_copy(node, copies.__getitem__))
             if node.op == "get_attr":
                 new.target = f"attribute{next(self._numbers)}"
                 setattr(self._module, new.target, getattr(body, str(node.target)))
-            new.meta["custom"] = {_INSIDE: self._construct, **own.get("custom", {}), **new.meta.get("custom", {})}
             new.meta["nn_module_stack"] = new.meta.get("nn_module_stack") or own.get("nn_module_stack", {})
             if is_true_side is not None:
                 new.meta[_SIDES] = (*new.meta.get(_SIDES, ()), (self._name, is_true_side))

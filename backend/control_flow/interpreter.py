@@ -15,19 +15,27 @@ class LoopInterpreter(fx.Interpreter):
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module, garbage_collect_values=False)
+        self._failure: Exception | None = None
 
     def run_node(self, node: fx.Node) -> Any:
         if node.target is BEGIN_LOOP:
             return None
+        if self._failure and not construct_around(node) and any(self._has_failed(x) for x in node.all_input_nodes):
+            raise self._failure
         try:
             if node.target is CHOOSE:
                 _, condition, if_true, if_false = self.fetch_args_kwargs_from_env(node)[0]
                 return if_true if condition else if_false
             return self._run_loop(node) if node.target is END_LOOP else super().run_node(node)
-        except Exception:
-            if construct_around(node):
-                return None
-            raise
+        except Exception as error:
+            if not construct_around(node):
+                raise
+            if not any(map(self._has_failed, node.all_input_nodes)):
+                self._failure = error
+            return None
+
+    def _has_failed(self, node: fx.Node) -> bool:
+        return self.env[node] is None and node.meta.get("val") is not None
 
     def _run_loop(self, end: fx.Node) -> list[Any]:
         begin = next(x for x in end.graph.find_nodes(op="call_function", target=BEGIN_LOOP) if x.args[0] == end.args[0])

@@ -246,10 +246,9 @@ class Executable:
         setup = () if is_packed else plan.setup
         numbers = sorted(lasting) if is_packed else self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
         labels = {choice.shader: item.label for item in (*setup, *plan.dispatches) for choice in item.choices}
-        pushed_count = len(plan.pushed) + plan.loop_depth
         with Scope(self.scope.device) as temporary:
             with (
-                building_pipelines(self.scope, plan.shaders, pushed_count, labels, progress) as self._pipelines,
+                building_pipelines(self.scope, plan.shaders, plan.pushed_count, labels, progress) as self._pipelines,
                 self._blaming(set(numbers)),
             ):
                 buffers = [plan.buffers[number] for number in numbers]
