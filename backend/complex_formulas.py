@@ -88,7 +88,8 @@ def _divide(a: Any, b: Any) -> Tensor:
 
 @_formula(_aten.abs.default)
 def _length(z: Tensor) -> Tensor:
-    return _hypot(*_parts(z))
+    length: Tensor = _hypot(*_parts(z))
+    return length
 
 
 def _angle(z: Tensor) -> Tensor:
