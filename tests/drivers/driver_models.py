@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from torchvision.ops import batched_nms, deform_conv2d, roi_align
 
 from vkdelegate.backend import export
 from vkdelegate.backend.decoder import capture_decoder
@@ -53,4 +54,41 @@ def integer_decoder(path, precision):
     _decoder(path, precision, "8da4w", head_size=128)
 
 
-MODELS = {make.__name__: make for make in (classifier, depthwise_network, text_encoder, int4_decoder, integer_decoder)}
+class Denoiser(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.LSTM(201, 512), torch.nn.GRU(512, 201)
+        self.register_buffer("window", torch.hann_window(400))
+
+    def forward(self, samples):
+        spectrum = torch.stft(samples, 400, 160, window=self.window, return_complex=True)
+        gains = self.second(self.first(spectrum.abs().T)[0])[0].sigmoid()
+        return torch.istft(spectrum * gains.T, 400, 160, window=self.window), torch.fft.rfft(samples[:4096]).angle()
+
+
+def denoiser(path, precision):
+    export(Denoiser().eval(), (torch.randn(16000),), path, precision=precision, targets=None)
+
+
+class Detector(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offsets, self.head = torch.nn.Conv2d(64, 18, 1), torch.nn.Conv2d(64, 84, 3)
+
+    def forward(self, features):
+        cells = deform_conv2d(features, self.offsets(features), self.head.weight, padding=1)[0].flatten(1).T
+        scores, best = cells[:, 4:].flatten().topk(300)
+        scores, best = scores[scores > 0.5], best[scores > 0.5]
+        boxes, classes = cells[best // 80, :4], best % 80
+        regions = torch.nn.functional.pad(boxes[batched_nms(boxes, scores, classes, 0.5)], (1, 0))
+        return roi_align(features, regions, 7), classes.unique()
+
+
+def detector(path, precision):
+    export(Detector().eval(), (torch.randn(1, 64, 40, 40),), path, precision=precision, targets=None)
+
+
+MODELS = {
+    make.__name__: make
+    for make in (classifier, depthwise_network, text_encoder, int4_decoder, integer_decoder, denoiser, detector)
+}
