@@ -20,6 +20,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from executorch.exir.tensor import TensorSpec
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from vkdelegate.backend.anchor import ANCHOR
 from vkdelegate.backend.calibration import Calibration, samples_of, sole_method
@@ -47,6 +48,11 @@ from vkdelegate.shaders.toolchain import Progress
 
 _log = logging.getLogger("vkdelegate")
 Programs: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
+
+_ON_DECIDING_BY_DATA = (
+    "it decides in Python by a tensor's data. Write that with torch.cond or while_loop. If it always goes one way, say "
+    "so beforehand, as in `torch._check(kept.shape[0] > 0)`, which each run will check.\n\n"
+)
 
 
 def export(
@@ -105,7 +111,8 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
             arguments, kwargs, dynamic_shapes = separate_examples(model, arguments, dict(kwargs or {}), dynamic_shapes)
             exported = torch.export.export(model, arguments, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
-        raise ExportError(f"torch.export could not trace the model: {error}") from error
+        advice = _ON_DECIDING_BY_DATA if isinstance(error, GuardOnDataDependentSymNode) else ""
+        raise ExportError(f"torch.export could not trace the model: {advice}{error}") from error
     note_parameters(exported, model.forward)
     try_edge_sizes(exported, model)
     return exported

@@ -73,9 +73,27 @@ def _unique_consecutive(x: Tensor, _inverse: bool = False, _counts: bool = False
     return _unique(x, dim, sorts=False)
 
 
+def _is_unplaced(limit: Any, size: Any) -> bool:
+    """Whether only data can tell if a slice's limit counts from the end, or lies beyond it."""
+    is_from_data = isinstance(limit, torch.SymInt) and bool(free_unbacked_symbols(limit))
+    return is_from_data and not (guard_or_false(limit >= 0) and guard_or_false(limit <= size))
+
+
+def _positions_between(start: Any, end: Any, step: int, size: Any) -> Tensor:
+    def placed(limit: Any) -> Tensor:
+        given = torch.scalar_tensor(limit, dtype=torch.int64)
+        return torch.where(given < 0, given + size, given).clamp(min=0)
+
+    positions, first = torch.arange(size), placed(0 if start is None else start)
+    is_inside = (positions >= first) & (positions < placed(size if end is None else end))
+    return (is_inside & ((positions - first) % step == 0)).nonzero()[:, 0]
+
+
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    """As a gather, since ExecuTorch cannot trace a slice along a size from data."""
+    """As a gather, since ExecuTorch cannot trace a slice along a size from data, or to a limit from data."""
     size = x.shape[dim]
+    if _is_unplaced(start, size) or _is_unplaced(end, size):
+        return x.index_select(dim, _positions_between(start, end, step, size))
     if not free_unbacked_symbols(size):
         return NotImplemented
 
@@ -96,9 +114,11 @@ _BOUNDED: dict[str, Callable[..., Any]] = {
 
 
 def _unbounded(graph: fx.Graph) -> list[fx.Node]:
-    def is_of_known_size(slicing: Any) -> bool:
-        x, dim = slicing.args[0], slicing.args[1] if len(slicing.args) > 1 else 0
-        return not free_unbacked_symbols(x.meta["val"].shape[dim])
+    def is_of_known_size(slicing: fx.Node) -> bool:
+        arguments: Any = fx.map_arg(slicing.args, lambda node: node.meta["val"])
+        x, dim, *limits = arguments if len(arguments) > 1 else (*arguments, 0)
+        size = x.shape[dim]
+        return not free_unbacked_symbols(size) and not any(_is_unplaced(limit, size) for limit in limits)
 
     nodes = (node for node in graph.nodes if str(aten_overload(node)) in _BOUNDED)
     return [node for node in nodes if not (node.target is _aten.slice.Tensor and is_of_known_size(node))]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from vkdelegate.backend.edge_sizes import lowest_size
 from vkdelegate.serialization.errors import UnsupportedError
@@ -33,6 +34,7 @@ _LARGEST_DENOMINATOR = 1000
 _MOST_SIZES_CHECKED = 1 << 20
 
 _EXAMPLE = "Dim('length', max=512)"
+_EXAMPLE_FOR_DATA = "`torch._check(result.shape[0] <= 512)` after the operator whose result's size depends on data"
 
 
 class Sizes:
@@ -58,8 +60,9 @@ class Sizes:
     def dimension(self, size: int | torch.SymInt) -> Dim:
         result = self.translate(size)
         if not self._unbounded.isdisjoint(atoms(result)):
+            example = _EXAMPLE_FOR_DATA if free_unbacked_symbols(size) else _EXAMPLE
             raise UnsupportedError(
-                f"a dynamic size has no upper bound within {_NO_BOUND:,}; give it one, as in {_EXAMPLE}"
+                f"a dynamic size has no upper bound within {_NO_BOUND:,}; give it one, as in {example}"
             )
         return result
 

@@ -20,7 +20,7 @@ TAKES_ALL_RESULTS: set[str] = set()
 _REASONS = {
     "it draws random numbers": ("rand", "bernoulli", "multinomial", "uniform"),
     "it belongs to the backward pass": ("backward",),
-    "its input sets no bound on the size of its result": ("bincount", "repeat_interleave"),
+    "its input sets no bound on the size of its result": ("bincount",),
 }
 
 

@@ -1,10 +1,10 @@
-"""Selections whose size depends on data: by a mask, and of distinct values."""
+"""Selections whose size depends on data: by a mask, by counts, and of distinct values."""
 
 from collections.abc import Sequence
 from functools import reduce
 
 from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
-from vkdelegate.compiler.ir.operations import lookup, select, where
+from vkdelegate.compiler.ir.operations import after, lookup, require, select, where
 from vkdelegate.compiler.ir.positions import unflatten
 from vkdelegate.compiler.ir.primitives import pointwise
 from vkdelegate.compiler.ops.common import At, convert, expand, reduce_field, reshape
@@ -75,6 +75,25 @@ def masked_select(out: Value, x: Tensor, mask: Tensor) -> list[Tensor]:
     coordinates, count = true_positions(expand(mask, shape), out.shape[0])
     picked = gathered(expand(x, shape), dict(enumerate(coordinates)), out.shape) if shape else expand(x, out.shape)
     return [picked, measure(out.shape[0], count)]
+
+
+@lowers("repeat_interleave.Tensor")
+def repeat_interleave(out: Value, repeats: Tensor, output_size: Dim | None) -> list[Tensor]:
+    """Each index, as often as `repeats` says."""
+    count, length = repeats.numel, out.shape[0]
+
+    def checked(at: At) -> Scalar:
+        """One beyond the bound is too many already, and keeps the sum from overflowing."""
+        times = repeats[at[1],]
+        return after(require(times >= 0, "repeats can not be negative"), op("min", times, upper(length) + 1))
+
+    ends = scan_rows("add", convert(pointwise((1, count), checked), "int64"))
+    total = cast(op("min", select([count - 1], ends[0, count - 1], 0), upper(length) + 1), "int32")
+
+    def has_begun(at: At, index: Scalar) -> Scalar:
+        return (index < count) & (pick(ends, 0, index - 1) <= at[0])
+
+    return [convert(search((length,), lambda _: 0, upper(count), has_begun), out.dtype), measure(length, total)]
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")

@@ -1,6 +1,6 @@
 """Checks the arrays of a run against a plan's inputs, and finds the dynamic sizes from them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,19 @@ from vkdelegate.serialization.conditions import Condition
 from vkdelegate.serialization.dtypes import COMPLEX, DTYPES, FLOATS, NUMPY_DTYPES
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.plan import Parameter
-from vkdelegate.serialization.symbolic import Atom, Dim, Shape, atoms, bounds, evaluate, lower, replace, terms, upper
+from vkdelegate.serialization.symbolic import (
+    Atom,
+    Dim,
+    Shape,
+    Symbol,
+    atoms,
+    bounds,
+    evaluate,
+    lower,
+    replace,
+    terms,
+    upper,
+)
 
 REMEMBERED_SHAPES = 512
 UNREADABLE = (TypeError, ValueError, RuntimeError, BufferError)  # what libraries raise for data that is no array
@@ -130,10 +142,23 @@ def _solve(size: Dim, unknown: Sequence[Atom], actual: int) -> dict[Atom, int] |
     if not unknown or not lower(size) <= actual <= upper(size):
         return {} if size == actual else None
     symbol = unknown[0]
-    candidates: Iterable[int] = range(symbol.low, symbol.high + 1)
     if len(atoms(size)) == 1 and set(terms(size)) <= {(), (symbol,)}:
-        candidates = [(actual - terms(size).get((), 0)) // terms(size).get((symbol,), 1)]
+        candidates: Iterable[int] = [(actual - terms(size).get((), 0)) // terms(size).get((symbol,), 1)]
+    else:
+        candidates = _within_reach(size, symbol, symbol.low, symbol.high, actual)
     for value in candidates:
         if (others := _solve(replace(size, {symbol: value}.get), unknown[1:], actual)) is not None:
             return {symbol: value, **others}
     return None
+
+
+def _within_reach(size: Dim, symbol: Atom, low: int, high: int, actual: int) -> Iterator[int]:
+    """The values of `symbol` in `low..high` that the bounds of `size` do not rule out, in ascending order."""
+    if low == high:
+        yield low
+        return
+    narrowed = replace(size, {symbol: Symbol(repr(symbol), low, high).expr}.get)
+    if lower(narrowed) <= actual <= upper(narrowed):
+        middle = (low + high) // 2
+        yield from _within_reach(size, symbol, low, middle, actual)
+        yield from _within_reach(size, symbol, middle + 1, high, actual)

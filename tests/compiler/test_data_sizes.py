@@ -6,14 +6,19 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
-from support import Traced, check, check_export, quick
-from vkdelegate.serialization.errors import InputError
+from support import Traced, check, check_export, exported_bytes, quick
+from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError
 
 WEIGHT = torch.randn(5, 8)
 
 
 def positive_rows(x):
     return x[x[:, 0] > 0]
+
+
+def at_most(rows, x):
+    torch._check(x.shape[0] <= rows)
+    return x
 
 
 SELECTIONS = {
@@ -30,6 +35,8 @@ SELECTIONS = {
     "unique rows": lambda x: torch.unique((x[:, :3] > 0).int(), dim=0, return_inverse=True, return_counts=True),
     "unique neighbours": lambda x: torch.unique_consecutive(x.flatten() > 0, return_counts=True),
     "unique of a selection": lambda x: x[x > 0].round().unique(),
+    "limits of slices": lambda x: [(x[:n], x[:, n::2], x[x > 0][n:]) for n in [(x[:, 0] > 0).sum() * 3 - 8]],
+    "repeats": lambda x: at_most(99, x.repeat_interleave((x[:, 0] * 2).clamp(0, 3).long(), 0)),
 }
 
 
@@ -44,7 +51,7 @@ def test_some_all_or_nothing_is_kept(name):
     check(SELECTIONS[name], *first, also=others)
 
 
-@pytest.mark.parametrize("name", quick(SELECTIONS, "mask", "nonzero", "unique", "sums over it"))
+@pytest.mark.parametrize("name", quick(SELECTIONS, "mask", "nonzero", "unique", "sums over it", "limits of slices"))
 def test_export_with_a_dynamic_input(name):
     also = [*some_all_and_none(2), *some_all_and_none(30)]
     check_export(SELECTIONS[name], torch.randn(7, 8), dynamic=[{0: Dim("rows", min=2, max=30)}], also=also)
@@ -78,3 +85,19 @@ def test_a_recurrent_layer_and_a_branch_over_a_selection():
 
     first, *others = some_all_and_none(6)
     check(Model(8, 4), *first, also=others)
+
+
+def test_repeats_that_are_negative_or_too_many_fail_the_run():
+    x = torch.randn(3, 2)
+    traced = Traced(lambda x, times: at_most(9, x.repeat_interleave(times, 0)), x, torch.tensor([4, 0, 5]))
+    traced.check()
+    for times in ([4, 1, 5], [1 << 32, 0, 1], [2, -1, 2]):
+        with pytest.raises(InputError, match=r"negative|\(0 to 9\)"):
+            traced.run((x, torch.tensor(times)))
+
+
+def test_what_data_decides_is_refused_with_the_rewrite():
+    with pytest.raises(UnsupportedError, match=r"torch._check\(result.shape"):
+        exported_bytes(lambda x, times: x.repeat_interleave(times) * 2, torch.randn(3), torch.arange(3))
+    with pytest.raises(ExportError, match=r"Write that with torch\.cond"):
+        exported_bytes(lambda x: x * 2 if len(x[x > 0]) > 1 else x, torch.randn(3))
