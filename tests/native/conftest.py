@@ -61,7 +61,7 @@ class Native:
         result = subprocess.run(
             [self.build / program, *map(str, arguments)],
             input="".join("\t".join(map(str, words)) + "\n" for words in lines),
-            env=os.environ | validation | (environment or {}),
+            env=validation | os.environ | (environment or {}),
             capture_output=True,
             text=True,
             errors="replace",
