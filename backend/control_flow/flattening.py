@@ -200,6 +200,7 @@ class _Writer(Inserter):
 
     def _begin(self, steps: Any, initial: Sequence[Any], scanned: Sequence[Any], captured: Sequence[Any]) -> list[Any]:
         tensors = [x for x in captured if isinstance(_example(x), torch.Tensor)]
+        tensors.append(self._tensor(0))  # if all of its tensors were literals, a trace would try to run the mark
         return self._each(self.call(BEGIN_LOOP, self._name, steps, list(initial), list(scanned), tensors))
 
     def _write_back(self, results: list[Any], written: Sequence[fx.Node]) -> list[Any]:

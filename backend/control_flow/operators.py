@@ -1,6 +1,6 @@
 """The marks of a branch and of a loop. Each has a name, which is unique in its program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from vkdelegate.backend.data_sizes import size_up_to
 from vkdelegate.backend.translator import aten_overload
+
+
+def _unknown(examples: Iterable[Any]) -> list[Tensor]:
+    """An empty tensor that is made from a constant of one element is a constant too, with whatever its memory held."""
+    results = list(examples)
+    for example in results:
+        example.constant = None
+    return results
 
 
 @torch.library.custom_op("vkdelegate::choose", mutates_args=())
@@ -24,7 +32,7 @@ def _(name: str, condition: Tensor, if_true: Sequence[Tensor], if_false: Sequenc
         shape = [one if equal else size_up_to(one, other) for equal, one, other in zip(are_equal, a.shape, b.shape)]
         return torch.empty_like(a) if all(are_equal) else a.new_empty(shape)
 
-    return list(map(merged, if_true, if_false))
+    return _unknown(map(merged, if_true, if_false))
 
 
 @torch.library.custom_op("vkdelegate::begin_loop", mutates_args=())
@@ -40,7 +48,7 @@ def begin_loop(
 
 @begin_loop.register_fake
 def _(name: str, steps: int, initial: Sequence[Tensor], scanned: Sequence[Tensor], captured: Any) -> list[Tensor]:
-    return [*map(torch.empty_like, initial), *(x.new_empty(x.shape[1:]) for x in scanned)]
+    return _unknown([*map(torch.empty_like, initial), *(x.new_empty(x.shape[1:]) for x in scanned)])
 
 
 @torch.library.custom_op("vkdelegate::end_loop", mutates_args=())
@@ -61,7 +69,7 @@ def end_loop(
 
 @end_loop.register_fake
 def _(name: str, steps: int, initial: Sequence[Tensor], following: Any, stacked: Any, goes_on: Any) -> list[Tensor]:
-    return [*map(torch.empty_like, initial), *(x.new_empty(steps, *x.shape) for x in stacked)]
+    return _unknown([*map(torch.empty_like, initial), *(x.new_empty(steps, *x.shape) for x in stacked)])
 
 
 CHOOSE, BEGIN_LOOP, END_LOOP = (

@@ -186,6 +186,18 @@ def test_while_loop_with_an_integer_that_indexes():
     check_export(model, x, torch.tensor(3), also=[(x, torch.tensor(0)), (x, torch.tensor(6))])
 
 
+def test_a_number_that_began_as_a_literal_is_read_after_a_loop_or_a_branch():
+    def model(x):
+        def step(at, total):
+            return at + 1, total + x.abs().sum()
+
+        count, _ = while_loop(lambda at, total: total < 9, step, (torch.tensor(0), torch.tensor(0.0)))
+        chosen = torch.cond(x.sum() > 0, lambda n: n + 1, lambda n: n * 2, (torch.tensor(2),))
+        return x[:count] * 2, x[:chosen] * 2
+
+    check_export(model, torch.full((6,), 0.4), also=[(-torch.ones(6),)])
+
+
 def test_while_loops_in_a_scan_a_branch_and_each_other():
     def model(x):
         def grow(count, y):
