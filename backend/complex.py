@@ -3,6 +3,7 @@
 Either every complex tensor of a program is rewritten, or none is. An input or output is viewed as pairs of reals.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from vkdelegate.backend.complex_formulas import FORMULAS
 from vkdelegate.backend.editing import Inserter, add_constant
 from vkdelegate.backend.translator import aten_overload, operator_name
 
+_log = logging.getLogger("vkdelegate")
 _aten = torch.ops.aten
 _ROUNDS = 3  # of decomposing what has no rule, which may give more such operators
 
@@ -124,7 +126,9 @@ def split_complex(original: ExportedProgram) -> ExportedProgram:
     constants = [node for node in given if specs[node.name].kind != InputKind.USER_INPUT]
     rules = {node: _rule(node) for node in involved if node.op == "call_function"}
     is_state = (specs[node.name].target in program.graph_signature.buffers_to_mutate.values() for node in constants)
-    if not all(rules.values()) or any(is_state):
+    if lacking := sorted({operator_name(node) for node, rule in rules.items() if not rule}):
+        _log.warning("Complex tensors stay on the CPU, because the GPU lacks these for them: %s", ", ".join(lacking))
+    if lacking or any(is_state):
         return original
 
     program._constants = dict(program.constants)  # shared until now

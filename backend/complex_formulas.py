@@ -110,6 +110,18 @@ def _exponential(z: Tensor) -> Tensor:
     return _polar(real.exp(), imag)
 
 
+@_formula(_aten.sin.default)
+def _sine(z: Tensor) -> Tensor:
+    real, imag = _parts(z)
+    return _joined(real.sin() * imag.cosh(), real.cos() * imag.sinh())
+
+
+@_formula(_aten.cos.default)
+def _cosine(z: Tensor) -> Tensor:
+    real, imag = _parts(z)
+    return _joined(real.cos() * imag.cosh(), -real.sin() * imag.sinh())
+
+
 @_formula(_aten.pow.Tensor_Scalar)
 def _power(z: Tensor, exponent: Any) -> Any:
     if isinstance(exponent, complex):

@@ -149,9 +149,19 @@ def istft(
     return signal if input.dim() == 3 else signal[0]
 
 
+def _frequencies(n: int, d: float = 1.0, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return ((torch.arange(n) + n // 2) % n - n // 2).to(dtype or torch.float32) * (1 / (n * d))
+
+
+def _real_frequencies(n: int, d: float = 1.0, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.arange(n // 2 + 1).to(dtype or torch.float32) * (1 / (n * d))
+
+
 FORMULAS: dict[Any, Callable[..., Tensor]] = {
     _aten._fft_c2c.default: _complex_to_complex,
     _aten._fft_r2c.default: _real_to_complex,
     _aten._fft_c2r.default: _complex_to_real,
     _aten.istft.default: istft,
+    _aten.fft_fftfreq.default: _frequencies,
+    _aten.fft_rfftfreq.default: _real_frequencies,
 }

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 from support import Traced, assert_matches, check, check_export, exported_bytes, quick
 from vkdelegate.runtime import load
-from vkdelegate.serialization.errors import InputError
+from vkdelegate.serialization.errors import ExportError, InputError
 
 # Past 127 a prime takes Bluestein's method, and past 1024 a row takes two passes.
 LENGTHS = (1, 2, 7, 12, 127, 131, 400, 1024, 1031, 2048, 6000, 1 << 17)
@@ -97,6 +97,7 @@ def test_everyday_complex_operators():
         masked[:, 1:3] = z[:, :2] * (2 - 1j)
         return real(
             *(z / w, 1 / z, z - 2j, z.sqrt(), z.log(), z**2, z**0.3, z.sgn(), z.conj() * w, z.conj().imag * 1, w.real),
+            *(z.sin(), z.cos(), z * fft.fftfreq(4, 0.1), fft.fftfreq(5), fft.rfftfreq(7, 2)),
             *(z @ w.mT, torch.einsum("ab,cb->ac", z, w), torch.where(x > 0, z, 0), torch.cat([z, x.to(z.dtype)])),
             *(
                 masked,
@@ -109,3 +110,9 @@ def test_everyday_complex_operators():
         )
 
     check(model, torch.randn(3, 4), torch.randn(3, 4))
+
+
+def test_an_operator_with_no_complex_form_is_named(caplog):
+    with pytest.raises(ExportError):
+        exported_bytes(lambda x: torch.complex(x, x).tanh().abs(), torch.randn(4))
+    assert "lacks these for them: aten.tanh.default" in caplog.text
