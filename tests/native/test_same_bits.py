@@ -42,7 +42,7 @@ def sample(version, _targets):
 
 
 def text_encoder(targets):
-    config = hf.BertConfig(**MODELS["TEXT"])
+    config = hf.BertConfig(**MODELS["TEXT"], max_position_embeddings=600)
     model = MODELS["FirstOutput"](hf.BertModel(config), ["input_ids", "attention_mask"])
     length = {1: Dim("length", max=600)}
 
