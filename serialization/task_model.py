@@ -104,7 +104,6 @@ class TextToTextModel(TaskModel):
     task = "text2text-generation"
     tokenization: Tokenization
     decoding: Decoding
-    prefix: str  # goes before each text
     tidies_spaces: bool  # before punctuation
 
 

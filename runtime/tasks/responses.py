@@ -56,7 +56,7 @@ class SourceLanguage(Language):
     def checked_tokens(self, prompt: Prompt, chat: bool = False, tools: Tools | None = None) -> list[int]:
         if chat or tools or not isinstance(prompt, str):
             raise InputError("an encoder-decoder takes plain text, and no messages, tools or token ids")
-        return list(self._texts.encode([self._task.prefix + as_text(prompt)])[0].ids)
+        return list(self._texts.encode([as_text(prompt)])[0].ids)
 
     def opening(self, prompt: list[int]) -> list[int]:
         return [self._task.decoding.start_token]

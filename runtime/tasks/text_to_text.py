@@ -32,7 +32,7 @@ class TextToText(Task[TextToTextModel]):
         return self.each(as_list(inputs), respond, "Answering")
 
     def tokens_of(self, text: Any) -> list[int]:
-        return list(self.texts.encode([self.model.prefix + as_text(text)])[0].ids)
+        return list(self.texts.encode([as_text(text)])[0].ids)
 
     def answer(self, source: list[int], most: int | None) -> Answer:
         answer = Answer(self.run, self.model.decoding, [self.model.decoding.start_token], most)

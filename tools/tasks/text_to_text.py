@@ -41,9 +41,9 @@ def capture_text_to_text(request: TaskRequest) -> Captured:
     checkpoint = load_checkpoint(name, transformers.AutoModelForSeq2SeqLM)
     model, tokenizer = checkpoint.model, load_tokenizer(name)
     tokenization = describe_tokenizer(replace(request, batch=1), model, tokenizer, ["input_ids"])
-    longest, prefix = tokenization.longest, getattr(model.config, "prefix", None) or ""
+    longest = tokenization.longest
     decoding = describe_decoding(name, model.generation_config, context=longest)
-    described = TextToTextModel(tokenization, decoding, prefix, tidies_spaces(tokenizer))
+    described = TextToTextModel(tokenization, decoding, tidies_spaces(tokenizer))
 
     tabulate_buckets(model, longest)
     cached = CachedModel(model, longest, decoding.context)
@@ -55,7 +55,7 @@ def capture_text_to_text(request: TaskRequest) -> Captured:
     text, most = trial_texts(tokenizer, longest)[-1], min(_TRIAL_TOKENS, longest - 1)
 
     def theirs() -> list[dict[str, str]]:
-        tokens = tokenizer(prefix + text, truncation=True, max_length=longest, return_tensors="pt").input_ids
+        tokens = tokenizer(text, truncation=True, max_length=longest, return_tensors="pt").input_ids
         (answer,) = model.generate(tokens, num_beams=1, do_sample=False, max_new_tokens=most)
         return [{"generated_text": tokenizer.decode(answer, skip_special_tokens=True)}]
 
