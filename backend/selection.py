@@ -116,7 +116,7 @@ _BOUNDED: dict[str, Callable[..., Any]] = {
 def _unbounded(graph: fx.Graph) -> list[fx.Node]:
     def is_of_known_size(slicing: fx.Node) -> bool:
         arguments: Any = fx.map_arg(slicing.args, lambda node: node.meta["val"])
-        x, dim, *limits = arguments if len(arguments) > 1 else (*arguments, 0)
+        x, dim, limits = arguments[0], arguments[1] if len(arguments) > 1 else 0, arguments[2:]
         size = x.shape[dim]
         return not free_unbacked_symbols(size) and not any(_is_unplaced(limit, size) for limit in limits)
 
