@@ -38,8 +38,7 @@ def check_spans(model, precision, context, spans, targets):
     program = capture_decoder(model, context, max(end - start for start, end in spans), precision)
     direct = direct_graph(decompose(program), Settings(precision))
     runs = [(tokens[:, start:end], torch.tensor([start])) for start, end in spans]
-    compared = [end - 1 for _, end in spans]
-    tolerance = max(TOLERANCE[precision], 2 * relative_error(half[:, compared], expected[:, compared]))
+    tolerance = max(TOLERANCE[precision], 2 * relative_error(half, expected))
     for target in targets:
         for (_, end), results in zip(spans, run_direct(direct, runs, target)):
             assert_matches(results, expected[:, end - 1], tolerance)
