@@ -16,6 +16,8 @@ VALIDATION = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
 }
+if os.environ.get("VKDELEGATE_NATIVE_SANITIZED"):
+    del VALIDATION["VK_LAYER_ENABLES"]  # the layer's checks of synchronization leak
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +63,7 @@ class Native:
         result = subprocess.run(
             [self.build / program, *map(str, arguments)],
             input="".join("\t".join(map(str, words)) + "\n" for words in lines),
-            env=validation | os.environ | (environment or {}),
+            env=os.environ | validation | (environment or {}),
             capture_output=True,
             text=True,
             errors="replace",
