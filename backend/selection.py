@@ -89,13 +89,18 @@ def _positions_between(start: Any, end: Any, step: int, size: Any) -> Tensor:
     return (is_inside & ((positions - first) % step == 0)).nonzero()[:, 0]
 
 
+def _is_plain_slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, _step: int = 1) -> bool:
+    size = x.shape[dim]
+    return not (free_unbacked_symbols(size) or _is_unplaced(start, size) or _is_unplaced(end, size))
+
+
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     """As a gather, since ExecuTorch cannot trace a slice along a size from data, or to a limit from data."""
+    if _is_plain_slice(x, dim, start, end):
+        return NotImplemented
     size = x.shape[dim]
     if _is_unplaced(start, size) or _is_unplaced(end, size):
         return x.index_select(dim, _positions_between(start, end, step, size))
-    if not free_unbacked_symbols(size):
-        return NotImplemented
 
     def clamped(place: Any) -> Any:
         return torch.sym_max(place + size, 0) if guard_or_false(place < 0) else torch.sym_min(place, size)
@@ -114,14 +119,11 @@ _BOUNDED: dict[str, Callable[..., Any]] = {
 
 
 def _unbounded(graph: fx.Graph) -> list[fx.Node]:
-    def is_of_known_size(slicing: fx.Node) -> bool:
-        arguments: Any = fx.map_arg(slicing.args, lambda node: node.meta["val"])
-        x, dim, limits = arguments[0], arguments[1] if len(arguments) > 1 else 0, arguments[2:]
-        size = x.shape[dim]
-        return not free_unbacked_symbols(size) and not any(_is_unplaced(limit, size) for limit in limits)
+    def stays(node: fx.Node) -> bool:
+        examples: Any = fx.map_arg(node.args, lambda source: source.meta["val"])
+        return node.target is _aten.slice.Tensor and _is_plain_slice(*examples)
 
-    nodes = (node for node in graph.nodes if str(aten_overload(node)) in _BOUNDED)
-    return [node for node in nodes if not (node.target is _aten.slice.Tensor and is_of_known_size(node))]
+    return [node for node in graph.nodes if str(aten_overload(node)) in _BOUNDED and not stays(node)]
 
 
 def _drop_floor_of_two(graph: fx.Graph) -> None:

@@ -9,7 +9,7 @@ from vkdelegate.runtime.tasks.answers import Answer
 from vkdelegate.runtime.tasks.chat import Tools
 from vkdelegate.runtime.tasks.prompts import Language, Prompt, TokenSource
 from vkdelegate.runtime.tasks.sampling import Sampler
-from vkdelegate.runtime.tasks.texts import Texts, as_text, tidied
+from vkdelegate.runtime.tasks.texts import Texts, tidied
 from vkdelegate.runtime.vulkan.api import refuse_after_fork
 from vkdelegate.serialization.errors import InputError
 from vkdelegate.serialization.task_model import Decoding, TextToTextModel
@@ -56,7 +56,7 @@ class SourceLanguage(Language):
     def checked_tokens(self, prompt: Prompt, chat: bool = False, tools: Tools | None = None) -> list[int]:
         if chat or tools or not isinstance(prompt, str):
             raise InputError("an encoder-decoder takes plain text, and no messages, tools or token ids")
-        return list(self._texts.encode([as_text(prompt)])[0].ids)
+        return self._texts.tokens_of(prompt)
 
     def opening(self, prompt: list[int]) -> list[int]:
         return [self._task.decoding.start_token]

@@ -8,7 +8,7 @@ import numpy as np
 
 from vkdelegate.runtime.tasks.answers import Answer, likeliest
 from vkdelegate.runtime.tasks.task import Task
-from vkdelegate.runtime.tasks.texts import Texts, as_list, as_text, tidied
+from vkdelegate.runtime.tasks.texts import Texts, as_list, tidied
 from vkdelegate.serialization.task_model import TextToTextModel
 
 _log = logging.getLogger("vkdelegate")
@@ -21,7 +21,7 @@ class TextToText(Task[TextToTextModel]):
 
     def __call__(self, inputs: Any, *, max_new_tokens: int | None = None) -> Any:
         def respond(text: Any) -> dict[str, str]:
-            answer = self.answer(self.tokens_of(text), max_new_tokens)
+            answer = self.answer(self.texts.tokens_of(text), max_new_tokens)
             if not answer.has_stopped and len(answer.new_tokens) != max_new_tokens:
                 is_full = len(answer.tokens) == self.model.decoding.context
                 fix = "Export with a larger --length" if is_full else "Give a larger max_new_tokens"
@@ -30,9 +30,6 @@ class TextToText(Task[TextToTextModel]):
             return {"generated_text": tidied(text) if self.model.tidies_spaces else text}
 
         return self.each(as_list(inputs), respond, "Answering")
-
-    def tokens_of(self, text: Any) -> list[int]:
-        return list(self.texts.encode([as_text(text)])[0].ids)
 
     def answer(self, source: list[int], most: int | None) -> Answer:
         answer = Answer(self.run, self.model.decoding, [self.model.decoding.start_token], most)

@@ -78,6 +78,9 @@ class Texts:
                 encodings[number] = cut
         return encodings
 
+    def tokens_of(self, text: Any) -> list[int]:
+        return list(self.encode([as_text(text)])[0].ids)
+
     def results(self, texts: Sequence[Text], run: Run, progress: Progress, output: int = 0) -> list[Array]:
         """Each text's row of one output. Texts of like lengths run together, which leaves little padding."""
         rows: dict[int, Array] = {}
