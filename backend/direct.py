@@ -7,6 +7,7 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import fx
 from torch.export import ExportedProgram
 
+from vkdelegate.backend.guards import with_checked_selections_in_use
 from vkdelegate.backend.preprocess import build_graph
 from vkdelegate.backend.rewrites import check_trace, decomposed, with_lowerable_operators, with_own_operators
 from vkdelegate.backend.settings import Settings
@@ -22,7 +23,7 @@ class DirectGraph:
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     check_trace(program)
-    return decomposed(with_lowerable_operators(with_own_operators(program)))
+    return decomposed(with_lowerable_operators(with_own_operators(with_checked_selections_in_use(program))))
 
 
 def direct_graph(program: ExportedProgram, settings: Settings, elsewhere: Collection[fx.Node] = ()) -> DirectGraph:

@@ -51,8 +51,7 @@ Programs: TypeAlias = ExportedProgram | Mapping[str, ExportedProgram]
 
 _ON_DECIDING_BY_DATA = (
     "it decides in Python by a tensor's data. Write that with torch.cond or while_loop. If it always goes one way, say "
-    "so beforehand, as in `torch._check(kept.shape[0] > 0)`. Runs check that only if a result is computed from "
-    "`kept`.\n\n"
+    "so beforehand, as in `torch._check(kept.shape[0] > 0)`, which each run checks.\n\n"
 )
 
 

@@ -11,12 +11,13 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from vkdelegate.backend.editing import Inserter
 from vkdelegate.backend.examples import user_placeholders
 from vkdelegate.backend.sizes import Sizes
-from vkdelegate.backend.translator import is_size_check, user_name
+from vkdelegate.backend.translator import is_size_check, only_asserts, user_name
 from vkdelegate.serialization.conditions import Condition
 from vkdelegate.serialization.errors import ExportError, UnsupportedError
 from vkdelegate.serialization.symbolic import Atom, Dim, Minimum, Symbol, atoms, lower, maximum, minimum, terms
@@ -159,6 +160,19 @@ def with_guarded_inputs_in_use(program: ExportedProgram) -> ExportedProgram:
                 fits = insert.call(operator.lt, number, torch.iinfo(torch.int32).max)
                 insert.call(torch.ops.aten._assert_scalar.default, fits, "a size fits in 32 bits")
                 program.graph_module.recompile()
+    return program
+
+
+def with_checked_selections_in_use(program: ExportedProgram) -> ExportedProgram:
+    """A size from data is checked where it is measured, and measured only if used. So each gets a use."""
+    for module in (module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)):
+        for size in module.graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+            if free_unbacked_symbols(size.meta.get("val", 0)) and any(map(only_asserts, size.users)):
+                insert = Inserter(size.next)
+                number = insert.call(torch.ops.aten.scalar_tensor.default, size, dtype=torch.int32)
+                holds = insert.call(torch.ops.aten.ge.Scalar, number, 0)
+                insert.call(torch.ops.aten._assert_async.msg, holds, "a size is not negative")
+                module.recompile()
     return program
 
 

@@ -17,7 +17,12 @@ from torch.utils._pytree import tree_leaves
 from vkdelegate.backend.anchor import anchored, has_anchor, with_anchor
 from vkdelegate.backend.control_flow.flattening import construct_around, construct_of, has_control_flow
 from vkdelegate.backend.control_flow.operators import has_marks
-from vkdelegate.backend.guards import is_met_within_bounds, unseen_guards, with_guarded_inputs_in_use
+from vkdelegate.backend.guards import (
+    is_met_within_bounds,
+    unseen_guards,
+    with_checked_selections_in_use,
+    with_guarded_inputs_in_use,
+)
 from vkdelegate.backend.modules import modules_of
 from vkdelegate.backend.nonzero import flatten_nonzero
 from vkdelegate.backend.numbers import is_checked_on_the_device
@@ -87,7 +92,7 @@ class BasePartitioner(Partitioner):
         check_trace(exported_program)
         # Every method passes here before any is partitioned.
         self._unmatched_modules.difference_update(*map(modules_of, exported_program.graph.nodes))
-        program = with_guarded_inputs_in_use(self._as_delegable(exported_program))
+        program = with_guarded_inputs_in_use(self._as_delegable(with_checked_selections_in_use(exported_program)))
         return with_anchor(make_mutations_explicit(pin_scalar_dtypes(simplify_sampling(flatten_nonzero(program)))))
 
     def _as_delegable(self, original: ExportedProgram) -> ExportedProgram:

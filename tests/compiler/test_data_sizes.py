@@ -6,7 +6,8 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
-from support import Traced, check, check_export, exported_bytes, quick
+from support import Traced, assert_matches, check, check_export, eager, exported_bytes, quick
+from vkdelegate.runtime import load
 from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError
 
 WEIGHT = torch.randn(5, 8)
@@ -74,6 +75,34 @@ def test_two_selections_must_agree_where_the_model_pairs_them():
     traced.check()
     with pytest.raises(InputError, match=r"size that depends on data|requires"):
         traced.run((torch.ones(3), torch.tensor([3.0, 4, -1, -1])))
+
+
+def doubled_if_any_is_positive(x):
+    kept = x[x > 0]
+    torch._check(kept.shape[0] > 0)
+    return x * 2 if kept.shape[0] > 0 else x + 1
+
+
+def summed_in_a_branch(x):
+    kept = x[x > 0]
+    torch._check(kept.shape[0] > 0)
+    return torch.cond(x[0] < -5, lambda: kept.sum(), lambda: x.sum())
+
+
+def checked_in_a_branch(x):
+    return torch.cond(x[0] > -5, doubled_if_any_is_positive, torch.neg, (x,))
+
+
+@pytest.mark.parametrize(
+    "function,passing",
+    [(doubled_if_any_is_positive, [-1.0, 2]), (summed_in_a_branch, [-9.0, 2]), (checked_in_a_branch, [-9.0, -2])],
+)
+def test_a_check_is_made_though_no_result_needs_its_selection(function, passing):
+    passing = torch.tensor(passing)
+    with load(exported_bytes(function, torch.ones(2))) as program:
+        assert_matches(program.run(passing), eager(function, [passing]))
+        with pytest.raises(InputError, match="size that depends on data"):
+            program.run(-torch.ones(2))
 
 
 def test_a_recurrent_layer_and_a_branch_over_a_selection():
