@@ -53,6 +53,9 @@ class _Rewriter(Inserter):
         return self.call(_aten.stack.default, list(z), -1)
 
     def broadcast(self, real: fx.Node, imag: fx.Node) -> _Parts:
+        shapes = [list(map(str, part.meta["val"].shape)) for part in (real, imag)]
+        if shapes[0] == shapes[1]:  # torch 2.11 cannot broadcast a size from data
+            return _Parts(real, imag)
         both = self.call(_aten.broadcast_tensors.default, [real, imag])
         return _Parts(self.item(both, 0), self.item(both, 1))
 

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -43,23 +43,27 @@ class _Watch:
         self._samples = [_sample(tensor.detach(), count) for tensor in tensors]
         self._has_inference_tensors = any(tensor.is_inference() for tensor in tensors)
         self._addresses, self._versions = _addresses(tensors), self._versions_of(tensors)
-        self._contents = list(map(np.ndarray.tobytes, self._samples))
+        self._contents = self._read_samples()
 
     def is_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
         return (
             _addresses(tensors) == self._addresses  # first, since the samples of a tensor that has moved may dangle
             and self._versions_of(tensors) == self._versions
-            and list(map(np.ndarray.tobytes, self._samples)) == self._contents
+            and np.array_equal(self._read_samples(), self._contents)
         )
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> set[int]:
         """Their positions."""
         now = zip(_addresses(tensors), self._versions_of(tensors))
+        contents = np.split(self._contents, np.cumsum(list(map(len, self._samples)), dtype=int))
         return {
             number
             for number, (marks, earlier) in enumerate(zip(now, zip(self._addresses, self._versions)))
-            if marks != earlier or self._samples[number].tobytes() != self._contents[number]
+            if marks != earlier or not np.array_equal(self._samples[number], contents[number])
         }
+
+    def _read_samples(self) -> Any:
+        return np.concatenate(self._samples or [()])
 
     def _versions_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         if self._has_inference_tensors:
@@ -79,7 +83,7 @@ class WeightSet:
 
     def __init__(self, tensors: Sequence[torch.Tensor], options: Options) -> None:
         self.lock = threading.Lock()
-        self._identities, self._watch = list(map(id, tensors)), _Watch(tensors)
+        self._watch = _Watch(tensors)
         # These keep the memory alive, but not the tensors, whose end closes the set.
         aliases = self._aliases = [tensor.detach() for tensor in tensors]
         self._session = Session(lambda key: _read(aliases, key), options)
@@ -105,7 +109,8 @@ class WeightSet:
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether the device has what they hold now."""
-        return self.is_open and list(map(id, tensors)) == self._identities and self._watch.is_unchanged(tensors)
+        are_the_same = all(map(is_, tensors, map(weakref.ref.__call__, self._lives)))
+        return self.is_open and are_the_same and self._watch.is_unchanged(tensors)
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> set[int]:
         return self._watch.changed(tensors) if self.is_open else set()

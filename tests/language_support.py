@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -11,7 +12,9 @@ from support import TOLERANCE, assert_matches, relative_error, run_direct
 from vkdelegate.backend.decoder import capture_decoder
 from vkdelegate.backend.direct import decompose, direct_graph
 from vkdelegate.backend.settings import Settings
+from vkdelegate.tools.exporting import has_old_transformers
 
+needs_new_transformers = pytest.mark.skipif(has_old_transformers(), reason="this transformers lacks what it rests on")
 SMALL = {
     "vocab_size": 260,
     "hidden_size": 48,

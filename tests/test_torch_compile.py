@@ -216,6 +216,7 @@ def test_a_call_that_needs_gradients_is_refused():
         with pytest.raises(InputError, match=r"needs gradients.*torch.no_grad"):
             fast(x)
         model.requires_grad_(False)
+        torch.compiler.reset()  # torch 2.11 does not notice that
         check(fast, model, x)
         with pytest.raises(InputError, match="needs gradients"):
             fast(x.requires_grad_())

@@ -1,14 +1,17 @@
 """The work of `vkdelegate export`. Importing it imports torch."""
 
 import importlib.util
+import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch.export import ExportedProgram
+from torch.torch_version import TorchVersion
 
 from vkdelegate.backend.calibration import read_text, sole_method, text_samples
 from vkdelegate.backend.exporter import check_destination, write_program
@@ -21,6 +24,8 @@ from vkdelegate.serialization.errors import ExportError, InputError, VkDelegateE
 from vkdelegate.serialization.graph import Precision, Recipe
 from vkdelegate.shaders.toolchain import Progress
 from vkdelegate.tools.tasks.task import Captured, TaskRequest
+
+_TESTED_TRANSFORMERS = "5.27"
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,8 @@ def export_source(request: Request, output: Path, settings: Settings, progress: 
     check_recipe(request.recipe, is_calibrated=request.calibration is not None)
     text = read_text(request.calibration) if request.calibration else None
     with reporting_to(progress):
-        captured = _capture(request, settings.precision)
+        with _suspecting_old_transformers():
+            captured = _capture(request, settings.precision)
         if request.recipe:
             report("Quantizing")
             samples = [] if text is None else text_samples(sole_method(captured.methods), text, request.source)
@@ -81,6 +87,22 @@ def export_source(request: Request, output: Path, settings: Settings, progress: 
         settings = replace(settings, fp32_modules=[*settings.fp32_modules, *as_names(captured.fp32_modules)])
         report("Lowering to Vulkan")
         write_program(captured.methods, output, BasePartitioner(settings), captured.appendix)
+
+
+def has_old_transformers() -> bool:
+    library = sys.modules.get("transformers")
+    return library is not None and TorchVersion(library.__version__) < _TESTED_TRANSFORMERS
+
+
+@contextmanager
+def _suspecting_old_transformers() -> Iterator[None]:
+    """T5, recurrent layers and GGUF files rest on parts of it that older versions lack."""
+    try:
+        yield
+    except ExportError as error:
+        if not has_old_transformers():
+            raise
+        raise ExportError(f"{error}\nUpgrading transformers to {_TESTED_TRANSFORMERS} or later may help") from error
 
 
 def _capture(request: Request, precision: Precision) -> Captured:

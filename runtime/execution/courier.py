@@ -57,4 +57,4 @@ class Courier:
 
 def trimmed(array: DeviceArray, like: NDArray[Any]) -> DeviceArray:
     """The start of an array that had room for the most that a size from data allows."""
-    return DeviceArray(array._device, array._memory, like.dtype, like.shape)
+    return DeviceArray(array._pool, array._memory, like.dtype, like.shape)

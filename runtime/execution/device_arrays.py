@@ -26,8 +26,8 @@ _MOST_SPARE_BYTES = 16 << 20
 class DeviceArray:
     """A result that stays on the GPU. Any program on that device takes it as an input. It is freed when dropped."""
 
-    def __init__(self, device: Device, memory: Region, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-        self._device, self._memory, self._dtype, self._shape = device, memory, dtype, shape
+    def __init__(self, pool: "ArrayPool", memory: Region, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self._pool, self._device, self._memory, self._dtype, self._shape = pool, pool.device, memory, dtype, shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -54,7 +54,8 @@ class DeviceArray:
         region = self._region()
         self._device.settle()
         with Scope(self._device) as scope:
-            return Transfers(scope, region.size).read(region).view(self._dtype).reshape(self._shape)
+            data = Transfers(scope, region.size, self._pool.staging).read(region)
+        return data.view(self._dtype).reshape(self._shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -85,7 +86,7 @@ class DeviceArray:
         region = self._region()
         self._device.settle()
         with Scope(self._device) as scope:
-            transfers = Transfers(scope, region.size)
+            transfers = Transfers(scope, region.size, self._pool.staging)
             if isinstance(source, DeviceArray):
                 transfers.copy(source._region(), region)
             else:
@@ -96,10 +97,10 @@ class DeviceArray:
 class _Slab:
     """One allocation, in slots of one size."""
 
-    def __init__(self, device: Device, slot_bytes: int) -> None:
-        self.scope, self.slot_bytes = Scope(device), slot_bytes
+    def __init__(self, device: Device, slot_bytes: int, placement: Placement) -> None:
+        self.scope, self.slot_bytes, self.placement = Scope(device), slot_bytes, placement
         try:
-            (self.whole,) = allocate(self.scope, [max(slot_bytes, _SLAB_BYTES)], Placement.DEVICE)
+            (self.whole,) = allocate(self.scope, [max(slot_bytes, _SLAB_BYTES)], placement)
         except BaseException:
             self.scope.close()
             raise
@@ -120,19 +121,26 @@ class ArrayPool:
     """Makes arrays, which outlive `scope`. Only its spare memory ends with that."""
 
     def __init__(self, scope: Scope) -> None:
-        self._device = scope.device
-        self._with_room: dict[int, list[_Slab]] = defaultdict(list)
+        self.device = scope.device
+        self._with_room: dict[tuple[int, Placement], list[_Slab]] = defaultdict(list)
         self._spare_bytes, self._most_spare_bytes = 0, _MOST_SPARE_BYTES
         self._dropped: deque[tuple[_Slab, int]] = deque()
         self._lock = threading.Lock()
         scope.on_close(self._close)
 
     def empty(self, dtype: np.dtype[Any], shape: Sequence[int]) -> DeviceArray:
-        size = _slot_bytes(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(self, self._slot(math.prod(shape) * dtype.itemsize, Placement.DEVICE), dtype, tuple(shape))
+
+    def staging(self, size: int) -> Region:
+        return self._slot(size, Placement.HOST)
+
+    def _slot(self, needed: int, placement: Placement) -> Region:
+        """It is taken back when the region is dropped."""
+        size = _slot_bytes(needed)
         with self._lock:
-            slabs = self._with_room[size]
+            slabs = self._with_room[size, placement]
             if not slabs:
-                slabs.append(_Slab(self._device, size))
+                slabs.append(_Slab(self.device, size, placement))
             elif slabs[-1].is_empty:
                 self._spare_bytes -= slabs[-1].whole.size
             slab = slabs[-1]
@@ -142,7 +150,7 @@ class ArrayPool:
         memory = slab.whole.part(offset, size)
         weakref.finalize(memory, self._drop, slab, offset).atexit = False
         self._collect()
-        return DeviceArray(self._device, memory, dtype, tuple(shape))
+        return memory
 
     def copy_of(self, source: DeviceArray | NDArray[Any]) -> DeviceArray:
         array = self.empty(source.dtype, source.shape)
@@ -169,7 +177,7 @@ class ArrayPool:
 
     def _take_back(self, slab: _Slab, offset: int) -> None:
         if not slab.free:
-            self._with_room[slab.slot_bytes].append(slab)
+            self._with_room[slab.slot_bytes, slab.placement].append(slab)
         slab.free.append(offset)
         if slab.is_empty:
             self._spare_bytes += slab.whole.size

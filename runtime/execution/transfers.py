@@ -1,6 +1,7 @@
 """Moves bytes between the host and memory that it may not be able to reach."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,8 +38,9 @@ def copy_on_host(target: NDArray[Any], source: NDArray[Any]) -> None:
 class Transfers:
     """Through one small staging buffer, which is made only if it is needed. Writes last until `flush`."""
 
-    def __init__(self, scope: Scope, most: int) -> None:
+    def __init__(self, scope: Scope, most: int, borrow: Callable[[int], Region] | None = None) -> None:
         self._scope, self._size = scope, min(most, _STAGING_BYTES)
+        self._make_staging = borrow or (lambda size: allocate(scope, [size], Placement.HOST)[0])
         self._staging: Region | None = None
         self._copies: list[tuple[Region, Region]] = []
         self._used = 0
@@ -46,7 +48,7 @@ class Transfers:
     def _take(self, wanted: int) -> Region:
         if self._used == self._size:
             self.flush()
-        self._staging = self._staging or allocate(self._scope, [self._size], Placement.HOST)[0]
+        self._staging = self._staging or self._make_staging(self._size)
         piece = self._staging.part(self._used, min(wanted, self._size - self._used))
         self._used += piece.size
         return piece

@@ -36,7 +36,7 @@ SELECTIONS = {
     "unique rows": lambda x: torch.unique((x[:, :3] > 0).int(), dim=0, return_inverse=True, return_counts=True),
     "unique neighbours": lambda x: torch.unique_consecutive(x.flatten() > 0, return_counts=True),
     "unique of a selection": lambda x: x[x > 0].round().unique(),
-    "limits of slices": lambda x: [(x[:n], x[:, n::2], x[x > 0][n:]) for n in [(x[:, 0] > 0).sum() * 3 - 8]],
+    "limits of slices": lambda x: [(x[:n], x[:, n::2], x[x > 0][n:]) for n in [(x[:, 0] > 0).sum().item() * 3 - 8]],
     "repeats": lambda x: at_most(99, x.repeat_interleave((x[:, 0] * 2).clamp(0, 3).long(), 0)),
 }
 
@@ -86,7 +86,8 @@ def doubled_if_any_is_positive(x):
 def summed_in_a_branch(x):
     kept = x[x > 0]
     torch._check(kept.shape[0] > 0)
-    return torch.cond(x[0] < -5, lambda: kept.sum(), lambda: x.sum())
+    total = kept.sum()
+    return torch.cond(x[0] < -5, lambda: total * 2, lambda: x.sum())
 
 
 def checked_in_a_branch(x):

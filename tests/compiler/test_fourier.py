@@ -112,6 +112,7 @@ def test_everyday_complex_operators():
     check(model, torch.randn(3, 4), torch.randn(3, 4))
 
 
+@pytest.mark.tooling
 def test_an_operator_with_no_complex_form_is_named(caplog):
     with pytest.raises(ExportError):
         exported_bytes(lambda x: torch.complex(x, x).tanh().abs(), torch.randn(4))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from language_support import SMALL, byte_tokenizer, check_spans, finished, greedy, random_model
+from language_support import SMALL, byte_tokenizer, check_spans, finished, greedy, needs_new_transformers, random_model
 from support import device_target, invoke, minimum_target
 from vkdelegate.runtime import InputError, generate, load
 
@@ -23,7 +23,7 @@ CONFIGS = {
     "jamba": lambda: transformers.JambaConfig(**SMALL, attn_layer_period=2, attn_layer_offset=1, num_experts=1),
     "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**SMALL, **DELTA, layer_types=BOTH),
 }
-long = pytest.mark.long
+long, pytestmark = pytest.mark.long, needs_new_transformers
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_program_with_cpu_operators_takes_and_gives_them_too(doubling):
     np.testing.assert_allclose(result.numpy(), np.sin([1, 3, 5]))
 
 
-def test_a_thousand_arrays_leak_nothing(doubling, calls):
+def test_a_thousand_arrays_leak_nothing(doubling, calls, any_memory):
     with load(doubling) as program:
         program(numbers(1))
         loaded = calls["vkAllocateMemory"]

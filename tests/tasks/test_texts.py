@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 import transformers
 from task_models import BART, BERT, assert_same, exported, saved, word_tokenizer
 
+from language_support import needs_new_transformers
 from support import ROOT, invoke, quick, report
 from vkdelegate.backend import ExportError
 from vkdelegate.runtime import InputError, generate, pipeline
@@ -117,7 +119,7 @@ def bart():
     return model
 
 
-@pytest.mark.parametrize("make", [t5, bart])
+@pytest.mark.parametrize("make", [pytest.param(t5, marks=needs_new_transformers), bart])
 def test_text_to_text_is_the_greedy_text_of_transformers(make, tmp_path):
     model, tokenizer = make().eval(), word_tokenizer(model_max_length=LONGEST, clean_up_tokenization_spaces=True)
     path = exported(saved(tmp_path, model, tokenizer), "text2text-generation")
@@ -159,12 +161,17 @@ def test_what_cannot_match_is_refused(tmp_path):
 
 
 def test_a_model_that_padding_changes_is_refused_in_batches(tmp_path):
-    config = transformers.ConvBertConfig(
-        vocab_size=len(word_tokenizer()), embedding_size=16, initializer_range=0.5, **BERT
-    )
-    saved(tmp_path, transformers.ConvBertModel(config), word_tokenizer())
+    config = transformers.NystromformerConfig(vocab_size=len(word_tokenizer()), initializer_range=0.5, **BERT)
+    saved(tmp_path, transformers.NystromformerModel(config), word_tokenizer())
     with pytest.raises(ExportError, match=r"would differ .* --batch 1"):
         exported(tmp_path, "sentence-embedding")
+
+
+def test_an_old_transformers_is_named_in_a_refusal(tmp_path, monkeypatch):
+    saved(tmp_path, bart())
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
+    with pytest.raises(ExportError, match=r"(?s)has no tokenizer.*Upgrading transformers to 5"):
+        exported(tmp_path, "text2text-generation")
 
 
 def test_a_file_without_a_task_says_how_to_get_one():

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.gguf import dequant
 
-from language_support import SMALL, byte_tokenizer, random_model
+from language_support import SMALL, byte_tokenizer, needs_new_transformers, random_model
 from support import assert_matches, device_target, run_direct
 from vkdelegate.backend import ExportError
 from vkdelegate.backend.direct import decompose, direct_graph
@@ -198,6 +198,7 @@ def save_gguf(path, kinds, **changes):
     return model
 
 
+@needs_new_transformers
 def test_a_gguf_file_keeps_its_codes_and_its_tokenizer(tmp_path):
     model = save_gguf(tmp_path / "a.gguf", {"output": "Q6_K", "blk.0.attn_q": "Q8_0"})
     dtypes, text_model = exported(tmp_path / "a.gguf", model)
@@ -213,6 +214,7 @@ def test_a_gguf_file_keeps_its_codes_and_its_tokenizer(tmp_path):
         ({}, {"llama.rope.scaling.type": "yarn"}, "scaled or partial position encoding"),
     ],
 )
+@needs_new_transformers
 def test_other_gguf_files_are_refused_by_name(tmp_path, kinds, changes, message):
     save_gguf(tmp_path / "a.gguf", kinds, **changes)
     with pytest.raises(ExportError, match=message):
@@ -220,6 +222,7 @@ def test_other_gguf_files_are_refused_by_name(tmp_path, kinds, changes, message)
 
 
 @pytest.mark.parametrize("kept,message", [(100, "cannot read"), (-100, "cut short")])
+@needs_new_transformers
 def test_a_gguf_file_that_is_cut_short_is_refused(tmp_path, kept, message):
     save_gguf(path := tmp_path / "a.gguf", {})
     path.write_bytes(path.read_bytes()[:kept])
