@@ -2,9 +2,9 @@
 
 Only activations are halved: what a matmul, convolution or norm reads or makes, and what follows from that or
 from half weights. What would overflow or lose its meaning stays single: sums, arithmetic on inputs alone
-(positions, angles, masks), an input with something added, whatever becomes an angle or a coordinate, arithmetic after
-the last layer, and anything that carries a number beyond half's range or comes from a module that the user keeps
-in single.
+(positions, angles, masks), an input with something added, whatever becomes an angle, a coordinate or single state,
+arithmetic after the last layer, and anything that carries a number beyond half's range or comes from a module that the
+user keeps in single.
 """
 
 import math

@@ -33,7 +33,7 @@ class Uses:
     """Follows each tensor through arithmetic, as far as the next layer."""
 
     def __init__(self, order: Sequence[Tensor]) -> None:
-        self.exact: set[Tensor] = set()  # angles, coordinates and attention's logits
+        self.exact: set[Tensor] = set()  # angles, coordinates, attention's logits, and what single state takes in
         self.hidden: set[Tensor] = set()  # what a layer or state takes in
         self.before_exact: set[Tensor] = set()  # those, and what a product makes them from
         for reader in reversed(order):
@@ -42,6 +42,7 @@ class Uses:
             if reader in self.hidden or not is_arithmetic(reader) or reader.state:
                 self.hidden.update(reader.inputs)
             bodies = reader.bodies
-            passes_on = reader in self.exact and is_arithmetic(reader)
+            is_single_state = reader.state is not None and reader.dtype == "float32"
+            passes_on = is_single_state or (reader in self.exact and is_arithmetic(reader))
             touchy = bodies if passes_on else filter(_is_touchy, walk(*bodies))
             self.exact.update(load.tensor for load in loads(*touchy) if load.dtype in FLOATS)

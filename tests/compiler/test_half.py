@@ -37,6 +37,17 @@ def test_a_table_that_is_no_layers_weight_is_not_rounded(use):
     traced.check()
 
 
+def test_what_a_layer_writes_to_single_state_is_not_rounded():
+    def remembering(state, layer, x):
+        earlier, hidden = state.clone(), layer(x)
+        state.copy_(torch.cat([earlier[1:], hidden[:1]]))
+        return earlier, layer(hidden)
+
+    traced = Traced(WithTable(torch.zeros(3, 8), remembering), torch.randn(3, 8), precision="fp16")
+    _, (remembered, _) = traced.run(traced.inputs, traced.inputs)
+    assert (remembered != remembered.astype("float16")).any()
+
+
 def test_a_flow_is_added_to_its_grid_in_single():
     convolution, x = nn.Conv2d(8, 2, 1), torch.randn(1, 8, 3, 1920)
 
