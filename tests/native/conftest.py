@@ -24,7 +24,7 @@ if os.environ.get("VKDELEGATE_NATIVE_SANITIZED"):
 def build():
     folder = Path(os.environ.get("VKDELEGATE_NATIVE_BUILD", ROOT / "build/native"))
     folder.mkdir(parents=True, exist_ok=True)
-    executorch = resources.files("executorch.runtime").parent / "share/cmake"
+    executorch = resources.files("executorch.exir").parent / "share/cmake"
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # against pytest's other workers
         options = "-DVKDELEGATE_TESTS=ON", f"-Dexecutorch_DIR={executorch}"

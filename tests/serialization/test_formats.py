@@ -72,6 +72,15 @@ def test_a_file_of_version_2_runs(open_program):
         assert program.run(np.ones((5, 2), np.float32))[0].tolist() == [31, 59]
 
 
+@BOTH_WAYS
+def test_loops_branches_and_names_of_version_2_run(open_program):
+    """It doubles x until its magnitudes sum to `limit`. Its running sums are negated unless x sums to more than 0."""
+    with open_program(Path(__file__).with_name("control_flow_v2.pte")) as program:
+        for x, sums, positive in (([1, -2, 3], [32, -32, 64], [32, 96]), ([-50, -60], [50, 110], [])):
+            results = program(limit=np.float32(100), x=np.array(x, np.float32))
+            assert {name: array.tolist() for name, array in results.items()} == {"sums": sums, "positive": positive}
+
+
 def test_a_tuning_of_version_1_opens():
     tuning = decode_tuning(ProgramFile(Path(__file__).with_name("graph_v1.pte")).appendix[APPENDIX_ENTRY])
     assert tuning == {"Made-up GPU": {"Pointwise [2]": "pointwise(width=1)"}}
