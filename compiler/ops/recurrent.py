@@ -1,128 +1,92 @@
-"""LSTM, GRU and plain recurrent layers. Each layer is one product of all its inputs, and then a loop over time."""
+"""LSTM, GRU and plain recurrent layers, as loops over time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import TypeAlias
 
-from vkdelegate.compiler.ir.expressions import Scalar, Tensor, op
+from vkdelegate.compiler.ir.expressions import Tensor, cast
 from vkdelegate.compiler.ir.limits import FEW_ROWS
 from vkdelegate.compiler.ir.loops import Loop
-from vkdelegate.compiler.ir.primitives import pointwise
-from vkdelegate.compiler.ops.common import At, add_bias, aligned_rows, compute_dtype, convert, move_axis, reshape
-from vkdelegate.compiler.ops.linear import multiply, times_transposed
+from vkdelegate.compiler.ir.operations import where
+from vkdelegate.compiler.ir.primitives import Threshold, either, pointwise
+from vkdelegate.compiler.ops.common import compute_dtype, convert, full, move_axis, reshape
+from vkdelegate.compiler.ops.recurrent_cells import Weights, next_states
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.views import joined
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim, Shape, upper
+from vkdelegate.serialization.symbolic import Dim, ceil_div, minimum, upper
+
+States: TypeAlias = Sequence[Sequence[Tensor]]  # for each layer or direction, its hidden state and any cell state
+
+_CHUNK = 10  # steps by which a layer lags behind the one below it, where they overlap
+_LONGEST_IN_TURN = 4 * _CHUNK  # up to here, that lag costs about as much as overlapping saves
 
 
-class _Weights(NamedTuple):
-    """Of one layer in one direction."""
-
-    of_input: Tensor
-    of_hidden: Tensor
-    input_bias: Tensor | None
-    hidden_bias: Tensor | None
-    projection: Tensor | None
+def _like(states: States, flat: Sequence[Tensor]) -> States:
+    each = len(states[0])
+    return [flat[number * each : (number + 1) * each] for number in range(len(states))]
 
 
-class _Gate(NamedTuple):
-    """The two parts of what a gate gets, at [batch, unit]."""
-
-    from_input: Callable[[At], Scalar]
-    from_hidden: Callable[[At], Scalar]
-
-    def __call__(self, at: At) -> Scalar:
-        return self.from_input(at) + self.from_hidden(at)
-
-
-def _lstm(shape: Shape, gates: Sequence[_Gate], _hidden: Tensor, cell: Tensor) -> list[Tensor]:
-    admit, forget, candidate, emit = gates
-
-    def remembered(at: At) -> Scalar:
-        return op("sigmoid", forget(at)) * cell[at] + op("sigmoid", admit(at)) * op("tanh", candidate(at))
-
-    hidden = pointwise(shape, lambda at: op("sigmoid", emit(at)) * op("tanh", remembered(at)))
-    return [hidden, pointwise(shape, remembered)]
-
-
-def _gru(shape: Shape, gates: Sequence[_Gate], hidden: Tensor) -> list[Tensor]:
-    reset, keep, new = gates
-
-    def element(at: At) -> Scalar:
-        candidate = op("tanh", new.from_input(at) + op("sigmoid", reset(at)) * new.from_hidden(at))
-        return (hidden[at] - candidate) * op("sigmoid", keep(at)) + candidate
-
-    return [pointwise(shape, element)]
-
-
-def _tanh(shape: Shape, gates: Sequence[_Gate], _hidden: Tensor) -> list[Tensor]:
-    return [pointwise(shape, lambda at: op("tanh", gates[0](at)))]
-
-
-def _relu(shape: Shape, gates: Sequence[_Gate], _hidden: Tensor) -> list[Tensor]:
-    return [pointwise(shape, lambda at: op("max", gates[0](at), 0))]
-
-
-# For each kind, its number of gates and how a step makes the next states.
-_CELLS: dict[str, tuple[int, Callable[..., list[Tensor]]]] = {
-    "lstm": (4, _lstm),
-    "gru": (3, _gru),
-    "rnn_tanh": (1, _tanh),
-    "rnn_relu": (1, _relu),
-}
-
-
-def _step(kind: str, x: Tensor, time: Dim, weights: _Weights, states: Sequence[Tensor]) -> list[Tensor]:
-    gate_count, cell = _CELLS[kind]
-    batch, units = x.shape[1], weights.of_hidden.shape[0] // gate_count
-    from_input = add_bias(times_transposed(x, weights.of_input), weights.input_bias)
-    hidden, matrix = (aligned_rows(rows) for rows in (states[0], weights.of_hidden))
-
-    def product(first: Dim, count: Dim) -> Tensor:
-        rows = pointwise((1, count, matrix.shape[1]), lambda at: matrix[first + at[1], at[2]])
-        return multiply(reshape(hidden, (1, *hidden.shape)), rows)
-
-    def gate(first: Dim) -> _Gate:
-        # A few rows get a product for each gate. Those share a kernel, whose epilogue then sees all gates of a unit.
-        own, start = (product(first, units), 0) if upper(batch) <= FEW_ROWS else (product(0, matrix.shape[0]), first)
-
-        def from_hidden(at: At) -> Scalar:
-            value, bias = own[0, at[0], start + at[1]], weights.hidden_bias
-            return value + bias[first + at[1],] if bias else value
-
-        return _Gate(lambda at: from_input[time, at[0], first + at[1]], from_hidden)
-
-    output, *others = cell((batch, units), [gate(number * units) for number in range(gate_count)], *states)
-    return [times_transposed(output, weights.projection) if weights.projection else output, *others]
-
-
-def _layer(
-    name: str, kind: str, x: Tensor, weights: Sequence[_Weights], initial: Sequence[Sequence[Tensor]]
-) -> tuple[Tensor, list[Sequence[Tensor]]]:
+def _layer(name: str, kind: str, x: Tensor, weights: Sequence[Weights], initial: States) -> tuple[Tensor, States]:
     """The outputs at all times, and the last states. The directions share a loop."""
-    loop, each = Loop(name, x.shape[0]), len(initial[0])
-    firsts = [state for states in initial for state in states]
-
-    def by_direction(states: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        return [states[start : start + each] for start in range(0, len(firsts), each)]
+    loop, firsts = Loop(name, x.shape[0]), list(chain(*initial))
 
     def backwards(time: Dim) -> Dim:
         return loop.steps - 1 - time
 
     times = loop.counter.expr, backwards(loop.counter.expr)
-    following = [_step(kind, x, *own) for own in zip(times, weights, by_direction(loop.carried(firsts)))]
-    results = loop.results(firsts, [state for own in following for state in own], [own[0] for own in following])
+    following = [next_states(kind, x, *own) for own in zip(times, weights, _like(initial, loop.carried(firsts)))]
+    results = loop.results(firsts, list(chain(*following)), [own[0] for own in following])
     forward, *backward = results[len(firsts) :]
     reordered = [pointwise(forward.shape, lambda at: backward[0][(backwards(at[0]), *at[1:])])] if backward else []
-    return joined([forward, *reordered], 2), by_direction(results)
+    return joined([forward, *reordered], 2), _like(initial, results)
 
 
-def _grouped(flat: Sequence[Tensor], count: int, has_biases: bool) -> Iterator[_Weights]:
+def _layers_in_turn(
+    name: str, kind: str, x: Tensor, weights: Sequence[Weights], initial: States, directions: int
+) -> tuple[Tensor, States]:
+    last: list[Sequence[Tensor]] = []
+    for first in range(0, len(weights), directions):
+        own = slice(first, first + directions)
+        x, ends = _layer(f"{name}.layer{first // directions}", kind, x, weights[own], initial[own])
+        last += ends
+    return x, last
+
+
+def _overlapping_layers(
+    name: str, kind: str, x: Tensor, weights: Sequence[Weights], initial: States
+) -> tuple[Tensor, States]:
+    """In a round, each layer takes the chunk that the one below made in the last. So their steps share barriers."""
+    length, lag = x.shape[0], len(weights) - 1
+    rounds, steps = Loop(f"{name}.rounds", ceil_div(length, _CHUNK) + lag), Loop(f"{name}.steps", _CHUNK)
+    blank_chunks = [full((_CHUNK, *hidden.shape), 0, x.dtype) for hidden, *_ in initial[:lag]]
+    firsts = [*chain(*initial), *blank_chunks]
+    carried = rounds.carried(firsts)
+    before_round, chunks = carried[:-lag], carried[-lag:]
+
+    def advanced(layer: int, states: Sequence[Tensor]) -> list[Tensor]:
+        time = (rounds.counter.expr - layer) * _CHUNK + steps.counter.expr
+        source, row = (chunks[layer - 1], steps.counter.expr) if layer else (x, minimum(time, length - 1))
+        is_at_work = (cast(time, "int32") >= 0) & (cast(time, "int32") < length)
+
+        def changed(new: Tensor, old: Tensor) -> Tensor:
+            return pointwise(old.shape, lambda at: where(is_at_work, new[at], old[at]))
+
+        return list(map(changed, next_states(kind, source, row, weights[layer], states), states))
+
+    following = [advanced(*own) for own in enumerate(_like(initial, steps.carried(before_round)))]
+    *handed_on, top_chunk = steps.results(before_round, list(chain(*following)), [own[0] for own in following])
+    *last, by_round = rounds.results(firsts, handed_on, [top_chunk])
+    shape = (length, *top_chunk.shape[1:])
+    return pointwise(shape, lambda at: by_round[(at[0] // _CHUNK + lag, at[0] % _CHUNK, *at[1:])]), _like(initial, last)
+
+
+def _grouped(flat: Sequence[Tensor], count: int, has_biases: bool) -> Iterator[Weights]:
     each = len(flat) // count
     for start in range(0, len(flat), each):
         of_input, of_hidden, *others = flat[start : start + each]
         input_bias, hidden_bias = (others.pop(0), others.pop(0)) if has_biases else (None, None)
-        yield _Weights(of_input, of_hidden, input_bias, hidden_bias, others[0] if others else None)
+        yield Weights(of_input, of_hidden, input_bias, hidden_bias, others[0] if others else None)
 
 
 @lowers("vkdelegate::recurrent")
@@ -143,12 +107,15 @@ def recurrent(
     def first_state(states: Tensor, number: int) -> Tensor:
         return convert(pointwise(states.shape[1:], lambda at: states[(number, *at)]), dtype)
 
+    def results(outputs: Tensor, last: States) -> list[Tensor]:
+        stacked = (joined([reshape(state, (1, *state.shape)) for state in states], 0) for states in zip(*last))
+        return [move_axis(outputs, 0, 1) if is_batch_first else outputs, *stacked]
+
     x = convert(move_axis(x, 1, 0) if is_batch_first else x, dtype)
-    last: list[Sequence[Tensor]] = []
-    for layer in range(layers):
-        numbers = range(layer * directions, (layer + 1) * directions)
-        firsts = [[first_state(states, number) for states in initial] for number in numbers]
-        x, ends = _layer(f"{out.name}.layer{layer}", kind, x, [weights[number] for number in numbers], firsts)
-        last += ends
-    stacked = (joined([reshape(state, (1, *state.shape)) for state in states], 0) for states in zip(*last))
-    return [move_axis(x, 0, 1) if is_batch_first else x, *stacked]
+    length, batch, _ = x.shape
+    firsts = [[first_state(states, number) for states in initial] for number in range(len(weights))]
+    in_turn = results(*_layers_in_turn(out.name, kind, x, weights, firsts, directions))
+    if is_bidirectional or layers == 1 or upper(batch) > FEW_ROWS:
+        return in_turn
+    overlapping = results(*_overlapping_layers(out.name, kind, x, weights, firsts))
+    return [either(Threshold(length, _LONGEST_IN_TURN), *forms) for forms in zip(in_turn, overlapping)]

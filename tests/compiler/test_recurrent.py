@@ -26,6 +26,29 @@ def test_any_length(name):
     check(LAYERS[name](), torch.randn(5, 2, 6), dynamic=({0: STEPS},), also=also)
 
 
+STACKS = {
+    "lstm": lambda: nn.LSTM(6, 12, 2),
+    "projection": lambda: nn.LSTM(6, 12, 3, proj_size=5),
+    "gru": lambda: nn.GRU(6, 9, 3),
+    "relu": LAYERS["relu"],
+}
+
+
+@pytest.mark.parametrize("name", quick(STACKS, "lstm"))
+def test_layers_that_overlap_on_long_inputs(name):
+    also = [(torch.randn(steps, 2, 6),) for steps in (1, 40, 41, 50, 99)]
+    check(STACKS[name](), torch.randn(5, 2, 6), dynamic=({0: Dim("steps", min=1, max=99)},), also=also)
+
+
+def test_layers_that_overlap_on_a_selection():
+    class Model(nn.GRU):
+        def forward(self, x, hidden):
+            return super().forward(torch.cat([x[:1], x[x[:, 0] > 0]]), hidden)
+
+    x, hidden = torch.randn(60, 6), torch.randn(2, 8)
+    check(Model(6, 8, 2), x, hidden, also=[(x.abs(), hidden), (-x.abs(), hidden)])
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_initial_states_and_a_dynamic_batch_that_comes_first(precision):
     def inputs(batch, steps):
@@ -46,9 +69,10 @@ def test_an_input_with_no_batch():
 
 
 def test_a_step_is_one_dispatch_and_the_plan_does_not_grow_with_the_length():
-    short, long = (Traced(nn.LSTM(16, 32, 2), torch.randn(steps, 1, 16)).plan() for steps in (10, 1000))
-    assert [(loop.end - loop.first, loop.steps) for loop in long.loops] == [(1, 1000)] * 2
-    assert len(short.dispatches) == len(long.dispatches)
+    short, medium, long = (Traced(nn.LSTM(16, 32, 2), torch.randn(steps, 1, 16)).plan() for steps in (10, 100, 1000))
+    assert [(loop.end - loop.first, loop.steps) for loop in short.loops] == [(1, 10)] * 2
+    assert [dispatch.barrier for dispatch in long.dispatches[long.loops[1].first : long.loops[1].end]] == [True, False]
+    assert len(medium.dispatches) == len(long.dispatches)
 
 
 def test_a_packed_sequence_is_refused_with_the_rewrite():
