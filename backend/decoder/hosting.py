@@ -25,6 +25,21 @@ def attention_named(model: Any, name: str) -> Iterator[None]:
 
 
 @contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """Inside, the model calls what `use_attention` was last given. transformers would keep that, and so the model."""
+    use_attention(None)
+    try:
+        with attention_named(model, _OURS):
+            yield
+    finally:
+        use_attention(None)
+
+
+def use_attention(attend: Attend | None) -> None:
+    transformers.AttentionInterface.register(_OURS, attend)
+
+
+@contextmanager
 def _replaced(module: object, name: str, value: Any) -> Iterator[None]:
     before = getattr(module, name)
     setattr(module, name, value)
@@ -37,9 +52,8 @@ def _replaced(module: object, name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def hosting(model: Any) -> Iterator[None]:
     """Rotary frequencies that change with a sequence's length are held at their first, as those in a cache are."""
-    transformers.AttentionInterface.register(_OURS, None)
     with ExitStack() as stack:
-        stack.enter_context(attention_named(model, _OURS))
+        stack.enter_context(own_attention(model))
         for module in model.modules():
             kinds = getattr(module, "rope_type", "")
             if "dynamic" in str(kinds) or "longrope" in str(kinds):
@@ -88,7 +102,7 @@ class _LengthAlone(KeysAndValues):
 
 def last_logits(model: Any, tokens: torch.Tensor, start: torch.Tensor, attend: Attend, asks_cache: bool) -> Any:
     """Inside `hosting`. `asks_cache` is for a model that takes a position from the length of its cache."""
-    transformers.AttentionInterface.register(_OURS, attend)
+    use_attention(attend)
     positions = start + torch.arange(tokens.shape[1])
     cache = {"past_key_values": _LengthAlone(start)} if asks_cache else {}
     return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=1, **cache).logits[:, -1]

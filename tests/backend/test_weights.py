@@ -1,13 +1,17 @@
 """What an export does with large weights."""
 
+import gc
 import weakref
 
 import pytest
 import torch
+import transformers
 from executorch.exir import to_edge_transform_and_lower
 
+from language_support import SMALL, random_model
 from support import TOLERANCE, assert_matches, exported_bytes
 from vkdelegate.backend import ExportError
+from vkdelegate.backend.decoder import capture_decoder
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.runtime import load
 
@@ -19,6 +23,15 @@ def test_an_export_leaves_no_weight_behind():
         assert_matches(program.run(x.numpy()), model(x), TOLERANCE["fp16"])
     storage = weakref.ref(model.weight.untyped_storage())
     del model
+    assert storage() is None
+
+
+def test_capturing_a_decoder_leaves_no_weight_behind():
+    model = random_model(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}))
+    capture_decoder(model, 16, 4, "fp32")
+    storage = weakref.ref(model.lm_head.weight.untyped_storage())
+    del model
+    gc.collect()
     assert storage() is None
 
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from transformers.modeling_outputs import BaseModelOutput
 
 from vkdelegate.backend.decoder import cached_attention
-from vkdelegate.backend.decoder.hosting import attention_named
+from vkdelegate.backend.decoder.hosting import own_attention, use_attention
 from vkdelegate.backend.exporter import capture
 from vkdelegate.runtime.tasks.answers import Answer
 from vkdelegate.runtime.tasks.task import Run
@@ -24,7 +24,6 @@ from vkdelegate.serialization.task_model import Decoding
 from vkdelegate.tools.tasks.task import check_match
 
 _log = logging.getLogger("vkdelegate")
-_OURS = "vkdelegate_encoder_decoder"
 _DEFAULT_NEW_TOKENS = 256  # as in transformers' pipelines
 _TRIAL_TOKENS = 6
 # Generation settings that change the likeliest token, and are not carried out, with the values that do nothing.
@@ -104,8 +103,7 @@ class CachedModel(torch.nn.Module):
 
     def hosted(self) -> AbstractContextManager[None]:
         """Around calls of `encode` and `decode`."""
-        transformers.AttentionInterface.register(_OURS, None)
-        return attention_named(self.model, _OURS)
+        return own_attention(self.model)
 
     def clear(self, precision: Precision) -> None:
         for name, cache in list(self.named_buffers(recurse=False)):
@@ -117,7 +115,7 @@ class CachedModel(torch.nn.Module):
         def in_their_layout(*args: Any, **options: Any) -> tuple[torch.Tensor, None]:
             return attend(*args, **options).transpose(1, 2).contiguous(), None
 
-        transformers.AttentionInterface.register(_OURS, in_their_layout)
+        use_attention(in_their_layout)
 
     def _logits(self, token: torch.Tensor, states: torch.Tensor, own: _Cache, source: _Cache) -> Any:
         return self.model(
