@@ -32,7 +32,7 @@ from vkdelegate.backend.methods import name_shared_buffers_alike
 from vkdelegate.backend.partitioning import BasePartitioner
 from vkdelegate.backend.progress import SlowExportPrinter, counted, report, reporting_to
 from vkdelegate.backend.quantizer import check_recipe, quantize_program
-from vkdelegate.backend.retracing import without_cpu_libraries
+from vkdelegate.backend.retracing import retracing
 from vkdelegate.backend.settings import TargetNames, make_settings
 from vkdelegate.backend.sizes import Sizes
 from vkdelegate.backend.stand_ins import tracing_stand_ins, writing_stand_ins
@@ -169,7 +169,7 @@ def _by_method(exported: Programs) -> dict[str, ExportedProgram]:
     return dict(exported) if isinstance(exported, Mapping) else {"forward": exported}
 
 
-@without_cpu_libraries()
+@retracing()
 def lower_program(exported: Programs, partitioner: BasePartitioner) -> ExecutorchProgramManager:
     programs = _by_method(exported)
     try:

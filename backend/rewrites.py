@@ -12,7 +12,7 @@ from vkdelegate.backend.folding import fold_constants
 from vkdelegate.backend.linspace import truncate_linspace_ends
 from vkdelegate.backend.numbers import numbers_to_tensors
 from vkdelegate.backend.recurrent import with_whole_recurrent_layers
-from vkdelegate.backend.retracing import without_cpu_libraries
+from vkdelegate.backend.retracing import retracing
 from vkdelegate.backend.saved_guards import restore_saved_guards
 from vkdelegate.backend.selection import with_bounded_selections
 from vkdelegate.compiler.ops import LOWERINGS
@@ -47,7 +47,7 @@ def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
     return truncate_linspace_ends(numbers_to_tensors(split_complex(fold_constants(with_bounded_selections(program)))))
 
 
-@without_cpu_libraries()
+@retracing()
 def decomposed(program: ExportedProgram) -> ExportedProgram:
     """As ExecuTorch would, but without its slower passes."""
     table = torch.export.default_decompositions()

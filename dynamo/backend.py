@@ -14,7 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
-from vkdelegate.backend.retracing import without_cpu_libraries
+from vkdelegate.backend.retracing import retracing
 from vkdelegate.backend.settings import Settings, make_settings
 from vkdelegate.dynamo import fallbacks
 from vkdelegate.dynamo.decompositions import decompositions
@@ -41,7 +41,7 @@ class _Backend:
         if _needs_gradients(module):
             return _refuse_gradients
         fallbacks.warn_after_this_call()
-        with without_cpu_libraries(), decompositions() as table:
+        with retracing(), decompositions() as table:
             compiler = partial(_compile, settings=settings, options=run_options)
             return aot_autograd(fw_compiler=compiler, decompositions=table)(module, examples)
 

@@ -1,9 +1,11 @@
+import gc
 import logging
 import os
 
 import pytest
 
 os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
+gc.set_threshold(50_000)  # with torch loaded, collecting as often as usual takes a tenth of the time
 
 
 @pytest.fixture(scope="session", autouse=True)

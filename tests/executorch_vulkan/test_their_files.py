@@ -87,6 +87,7 @@ def test_a_mobile_net_through_every_command(tmp_path):
         program.run(torch.randn(1, 3, 17, 18).numpy())
 
 
+@pytest.mark.long
 def test_a_mobile_net_with_force_fp16_and_dynamic_sides():
     sides = ({2: Dim.DYNAMIC(min=8, max=40), 3: Dim.DYNAMIC(min=8, max=32)},)
     others = [(torch.randn(1, 3, 40, 32),), (torch.randn(1, 3, 9, 21),)]

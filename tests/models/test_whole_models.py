@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 from torchvision.ops import batched_nms, box_convert, clip_boxes_to_image
 
-from support import TOLERANCE, assert_matches, exported_bytes, to_numpy
+from support import TOLERANCE, assert_matches, exported_bytes, quick, to_numpy
 from vkdelegate.runtime import load
 from vkdelegate.serialization.pte import ProgramFile
 
@@ -39,7 +39,7 @@ class Listener(nn.Module):
         return self.encoder((torch.maximum(levels, levels.max() - 8) + 4) / 4).last_hidden_state
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", quick(["fp32", "fp16"], "fp16"))
 def test_log_mel_and_whisper_s_encoder_from_samples(precision):
     """Quiet sound has a power below what half can hold."""
     check_whole(Listener, (torch.randn(1, 8000) * 0.1,), (torch.randn(1, 8000) * 1e-4,), precision=precision)

@@ -10,7 +10,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torch.export import Dim
 
-from support import Function, assert_matches, check_export, command, to_numpy
+from support import Function, assert_matches, check_export, command, quick, to_numpy
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.runtime import InputError, load, register
 from vkdelegate.serialization.pte import ProgramFile
@@ -66,7 +66,7 @@ def test_executorch_runs_our_partitions_beside_xnnpack():
     assert_matches([program.load_method("forward").execute([x])[0].numpy()], model(x))
 
 
-@pytest.mark.parametrize("blocked", ["aten.nonzero", "aten.add"])
+@pytest.mark.parametrize("blocked", quick(["aten.nonzero", "aten.add"], "aten.nonzero"))
 def test_a_size_from_data_passes_to_and_from_the_cpu(blocked):
     model = Function(lambda x: (((x * 2 > 0).nonzero() + 1) * 3, x.nonzero(), torch.where(x > 1)))
     runs = torch.randn(4, 3), -torch.ones(4, 3)

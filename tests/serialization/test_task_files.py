@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from task_models import assert_same
 
 from support import quick
-from task_models import assert_same
 from vkdelegate.runtime import generate, load, pipeline
 
 TEXT = "the cat sat on the mat"
