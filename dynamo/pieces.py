@@ -4,7 +4,7 @@ import operator
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +20,7 @@ from vkdelegate.dynamo import fallbacks
 from vkdelegate.dynamo.bounds import Ranges, ranges_around, symbol_inputs, symbols_of, translator_within
 from vkdelegate.dynamo.layouts import memory_order
 from vkdelegate.dynamo.weights import WeightSet
-from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.executable import Array, Meanwhile
 from vkdelegate.runtime.execution.loans import claim
 from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.options import Options
@@ -80,7 +80,7 @@ class Piece:
             return None
         verdicts = []
 
-        def check() -> None:
+        def check(_: object) -> None:
             verdicts.append(on_device.holds(self._weights_among(arguments)))
 
         with on_device.lock, suppress(InputError):  # which may be the fault of old weights
@@ -107,7 +107,7 @@ class Piece:
         on_device: WeightSet,
         partition: Partition,
         arguments: Sequence[Any],
-        meanwhile: Callable[[], None] | None = None,
+        meanwhile: Meanwhile | None = None,
     ) -> list[torch.Tensor]:
         try:
             results = partition.run([arguments[position] for position in self._brought], meanwhile=meanwhile)

@@ -8,7 +8,7 @@ import numpy as np
 
 from vkdelegate.runtime.execution.arguments import as_array, as_input, solve_sizes
 from vkdelegate.runtime.execution.device_arrays import DeviceArray
-from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.executable import Array, Meanwhile
 from vkdelegate.runtime.execution.host_arrays import host_view
 from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.executorch import bridge
@@ -47,7 +47,7 @@ class DelegatedMethod:
         # An imported call has narrowed 64-bit results, which the method gives in their own dtypes.
         self._dtypes = [NUMPY_DTYPES.get(method.slots[slot].dtype or "") for slot in self._results]
 
-    def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
+    def run(self, given: Sequence[Any], on_device: bool, meanwhile: Meanwhile | None = None) -> list[Any]:
         """The mutated inputs, and then the outputs. Those on the host last only until the next run."""
         method = self._method
         values = dict(zip(method.inputs, given))
@@ -64,8 +64,10 @@ class DelegatedMethod:
         for call, partition in zip(method.calls, self.partitions):
             count = partition.input_count
             inputs = [self._value(slot, values) for slot in call.arguments[:count]]
-            on_device = on_device and isinstance(partition, Partition)
-            results = partition.run(inputs, on_device) if isinstance(partition, Partition) else partition.run(inputs)
+            if isinstance(partition, Partition):
+                results = partition.run(inputs, on_device, meanwhile if call is method.calls[-1] else None)
+            else:
+                results, on_device = partition.run(inputs), False
             # Equal calls share a partition, whose next run would overwrite these.
             is_shared = self.partitions.count(partition) > 1 and not on_device
             values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
@@ -131,8 +133,8 @@ class MixedMethod:
         if self._method.keeps_state:
             self._load()
 
-    def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
-        """ExecuTorch's tensors are on the host, whatever `on_device` says."""
+    def run(self, given: Sequence[Any], on_device: bool, meanwhile: Meanwhile | None = None) -> list[Any]:
+        """ExecuTorch's tensors are on the host, whatever `on_device` says, and it never calls `meanwhile`."""
         arguments = list(given)
         for number, (parameter, slot) in enumerate(zip(self.inputs, self._method.inputs)):
             if self._method.slots[slot].dtype:

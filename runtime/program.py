@@ -9,6 +9,7 @@ from typing import Any
 from vkdelegate.runtime.calls import Caller
 from vkdelegate.runtime.execution.arguments import check_count
 from vkdelegate.runtime.execution.device_arrays import ArrayPool, DeviceArray
+from vkdelegate.runtime.execution.executable import Meanwhile
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.results import check_out, mutated_inputs, owned_on_device, owned_on_host, write_back
@@ -66,6 +67,16 @@ class Program:
         `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
         mutates is changed in place, unless it is read-only.
         """
+        return self._run(inputs, method, out, on_device)
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        method: str = "forward",
+        out: Sequence[Any] | None = None,
+        on_device: bool = False,
+        meanwhile: Meanwhile | None = None,
+    ) -> list[Any]:
         refuse_after_fork()
         with self._lock:
             self._check_open()
@@ -79,7 +90,7 @@ class Program:
                 on_device = any(isinstance(target, DeviceArray) for target in out)
             try:
                 with self._state.changed_whole_or_spoiled():
-                    results = loaded.run(inputs, on_device)
+                    results = loaded.run(inputs, on_device, meanwhile)
                     if out is None:
                         outputs = results[len(mutated) :]
                         owned = owned_on_device(outputs, inputs, self._arrays) if on_device else owned_on_host(outputs)

@@ -34,6 +34,7 @@ from vkdelegate.shaders.toolchain import Progress
 
 Array = NDArray[Any]
 
+Meanwhile = Callable[[Sequence[DeviceArray]], None]
 Recorder = Callable[[Recording, range | None], None]
 # Above this size, a copy moves an output over the bus faster than the shader's own writes.
 _LARGEST_DIRECT_OUTPUT = 1 << 16
@@ -105,20 +106,20 @@ class Executable:
         self._recordings: dict[tuple[int, ...], _Recordings] = {}
         self.scope.on_close(self._forget_recordings)
 
-    def run(
-        self, given: Sequence[Any], on_device: bool = False, meanwhile: Callable[[], None] | None = None
-    ) -> list[Any]:
+    def run(self, given: Sequence[Any], on_device: bool = False, meanwhile: Meanwhile | None = None) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one.
 
-        `meanwhile` is called while the device works, unless the plan has loops.
+        `meanwhile` is called while the device works, unless the plan has loops. It gets the device arrays that are
+        being filled, if their shapes are known. Only another run may read them, since that waits its turn.
         """
         sizing, before = self._write_inputs(given)
         if on_device:
             after, arrays = self._courier.fetch(sizing.outputs)
-            self._run(sizing, _Destination.DEVICE, Escort(before, after, meanwhile))
+            known = [] if self.plan.measures else arrays
+            self._run(sizing, _Destination.DEVICE, Escort(before, after, meanwhile and partial(meanwhile, known)))
             return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
         landing = self._lender.free_landing() if sizing.is_staged else None
-        self._run(sizing, landing or _Destination.HOST, Escort(before, None, meanwhile))
+        self._run(sizing, landing or _Destination.HOST, Escort(before, None, meanwhile and partial(meanwhile, [])))
         outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
         return landing.lend(outputs) if landing else outputs
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_input, shape_key, solve_sizes
-from vkdelegate.runtime.execution.executable import Array, Executable
+from vkdelegate.runtime.execution.executable import Array, Executable, Meanwhile
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
 from vkdelegate.runtime.options import Options
@@ -58,9 +58,7 @@ class Partition:
         for number in (number for number, case in enumerate(plans.cases) if case.is_named):
             self._loaded(number)
 
-    def run(
-        self, given: Sequence[Any], on_device: bool = False, meanwhile: Callable[[], None] | None = None
-    ) -> list[Any]:
+    def run(self, given: Sequence[Any], on_device: bool = False, meanwhile: Meanwhile | None = None) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts only until the next run."""
         executable = self._general
         if len(self._plans.cases) > 1:

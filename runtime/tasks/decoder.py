@@ -2,9 +2,11 @@
 
 import weakref
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vkdelegate.runtime.program import Program
 from vkdelegate.runtime.tasks.device_sampling import DeviceSampler, needs_every_logit
@@ -70,11 +72,18 @@ class Decoder:
             self.reused = cached
         for start in range(cached, self._length, self._chunk):
             tokens = self._text[start : min(start + self._chunk, self._length)]
-            (logits,) = self._program.run(tokens[None], np.array([start]), on_device=bool(self._device_sampler))
+            (logits,) = self._run(tokens, start)
             contents.tokens[start:] = tokens.tolist()
             contents.version = state.version
         self._version = state.version
         return logits
+
+    def _run(self, tokens: NDArray[np.int64], start: int) -> list[Any]:
+        inputs, sampler = (tokens[None], np.array([start])), self._device_sampler
+        if sampler is None or start + len(tokens) < self._length:
+            return self._program.run(*inputs)
+        draw = partial(sampler.draw_early, self._text[: self._length])
+        return self._program._run(inputs, on_device=True, meanwhile=draw)
 
     def _usable_prefix(self) -> int:
         """The last token is always run, for its logits. A recurrent state cannot go back, but only start again."""

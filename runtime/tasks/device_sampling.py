@@ -1,17 +1,21 @@
 """Samples on the device, where the whole vocabulary takes microseconds."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.execution.device_arrays import DeviceArray
 from vkdelegate.runtime.program import Program
 from vkdelegate.runtime.tasks.sampling import NOT_FINITE, Sampler
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.text_model import DRAW_CONTROLS, DRAWS, WORD_BITS
 
 _FLOOR = 1  # its place among the controls
+_Draws = list[list[float]]
+_NO_DRAWS: tuple[DeviceArray | None, _Draws] = None, []
 
 
 def needs_every_logit(sampler: Sampler) -> bool:
@@ -30,22 +34,24 @@ class DeviceSampler:
 
     def __init__(self, program: Program, sampler: Sampler) -> None:
         self._program, self._sampler = program, sampler
-        self._seen, self._seen_count = np.zeros(program._largest_shapes("forward")[-1], np.uint32), 0
+        self._logits_shape, _, seen_shape = program._largest_shapes("forward")
+        self._seen, self._seen_count, self._early = np.zeros(seen_shape, np.uint32), 0, _NO_DRAWS
         self._floor = sampler.temperature * math.log(sampler.min_p) if sampler.min_p else -math.inf
         self._controls, penalty = np.zeros(DRAW_CONTROLS + 2 * DRAWS, np.float32), sampler.repetition_penalty
         self._controls[:DRAW_CONTROLS] = 1 / sampler.temperature, self._floor, penalty, 1 / penalty
 
+    def draw_early(self, past: NDArray[Any], arrays: Sequence[DeviceArray]) -> None:
+        """While the model still runs, so that the device goes on to the draws without a pause."""
+        for logits in (x for x in arrays if x.shape == self._logits_shape and x.dtype == np.float32):
+            self._early = logits, self._first_draws(logits, past)
+
     def pick(self, logits: Any, past: NDArray[Any]) -> int:
-        if self._sampler.repetition_penalty != 1:
-            for token in past[self._seen_count :].tolist():
-                self._seen[token // WORD_BITS] |= np.uint32(1 << token % WORD_BITS)
-            self._seen_count = len(past)
+        (drawn_from, draws), self._early = self._early, _NO_DRAWS
+        if drawn_from is not logits:
+            draws = self._first_draws(logits, past)
         controls, top_p = self._controls, self._sampler.top_p
-        controls[_FLOOR] = self._floor
         while True:
-            self._sampler.random.random(dtype=np.float32, out=controls[DRAW_CONTROLS:])
-            (draws,) = self._program.run(logits, controls, self._seen.view(np.int32))
-            for token, gap, likelier_share in draws.tolist():
+            for token, gap, likelier_share in draws:
                 if not math.isfinite(likelier_share):
                     raise UnsupportedError(NOT_FINITE)
                 if gap == -math.inf or gap < controls[_FLOOR]:
@@ -53,3 +59,17 @@ class DeviceSampler:
                 if likelier_share < top_p:
                     return int(token)
                 controls[_FLOOR] = np.nextafter(np.float32(gap), np.float32(0))
+            draws = self._draws(logits)
+
+    def _first_draws(self, logits: Any, past: NDArray[Any]) -> _Draws:
+        if self._sampler.repetition_penalty != 1:
+            for token in past[self._seen_count :].tolist():
+                self._seen[token // WORD_BITS] |= np.uint32(1 << token % WORD_BITS)
+            self._seen_count = len(past)
+        self._controls[_FLOOR] = self._floor
+        return self._draws(logits)
+
+    def _draws(self, logits: Any) -> _Draws:
+        self._sampler.random.random(dtype=np.float32, out=self._controls[DRAW_CONTROLS:])
+        draws: _Draws = self._program.run(logits, self._controls, self._seen.view(np.int32))[0].tolist()
+        return draws

@@ -47,15 +47,16 @@ class Sampler:
     def pick(self, logits: NDArray[Any], past: Sequence[int] | NDArray[Any] = ()) -> int:
         """`past` has the tokens that a repetition penalty applies to."""
         logits = self._penalized(logits, past)
+        if self.temperature and self.top_k and self.top_k < logits.size:
+            tokens = _likeliest(logits, self.top_k)
+            return int(tokens[self._pick_among(logits[tokens])])
+        return self._pick_among(logits)
+
+    def _pick_among(self, logits: NDArray[Any]) -> int:
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise UnsupportedError(NOT_FINITE)
-        if not self.temperature:
-            return best
-        if self.top_k and self.top_k < logits.size:
-            tokens = _likeliest(logits, self.top_k)
-            return int(tokens[self._draw(logits[tokens] - logits[best])])
-        return self._draw(logits - logits[best])
+        return self._draw(logits - logits[best]) if self.temperature else best
 
     def _penalized(self, logits: NDArray[Any], past: Sequence[int] | NDArray[Any]) -> NDArray[Any]:
         if self.repetition_penalty == 1 or not len(past):
@@ -94,9 +95,9 @@ class Sampler:
 
 
 def _likeliest(logits: NDArray[Any], count: int) -> NDArray[np.intp]:
-    """With any that tie with the last. Each column's best is a token of its own, so those bound the rest from below."""
+    """With ties and NaNs. Each column's best is a token of its own, so those bound the rest from below."""
     columns = min(max(4 * count, 4 * _BLOCK), logits.size)
     bests = logits[: logits.size // columns * columns].reshape(-1, columns).max(0)
-    tokens: NDArray[np.intp] = np.flatnonzero(logits >= np.partition(bests, -count)[-count])
+    tokens: NDArray[np.intp] = np.flatnonzero(~(logits < np.partition(bests, -count)[-count]))
     near = logits[tokens]
-    return tokens.compress(near >= np.partition(near, -count)[-count])
+    return tokens.compress(~(near < np.partition(near, -count)[-count]))

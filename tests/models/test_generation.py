@@ -126,6 +126,23 @@ def test_the_models_own_sampling_is_used_when_asked_for(program):
     assert tokens(model_sampling=True, temperature=0, repetition_penalty=1) == tokens()
 
 
+def test_draws_that_are_queued_behind_the_model_see_its_logits(program, monkeypatch):
+    def tokens():
+        return finished(generate(program, "abc", max_new_tokens=30, top_p=0.3, repetition_penalty=1.2, seed=0)).tokens
+
+    queued = tokens()
+    monkeypatch.setattr(DeviceSampler, "draw_early", lambda *_: None)
+    assert tokens() == queued
+
+
+@pytest.mark.parametrize("place", [0, 900, 1499])
+def test_top_k_refuses_logits_that_are_not_finite(place):
+    logits = np.arange(1500, dtype=np.float32)
+    logits[place] = np.nan
+    with pytest.raises(UnsupportedError, match="not finite"):
+        Sampler(top_k=3).pick(logits)
+
+
 @pytest.fixture(scope="module")
 def sampling_program():
     with load(sampler_file(1500)) as program:
