@@ -17,6 +17,7 @@ class Tokenization:
     longest: int
     batch: int
     pad_token: int
+    shortest: int = 1  # a shorter text is padded to this
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ _ENTRIES: dict[type[TaskModel], str] = {
 def _from_json(kind: Any, stored: Any) -> Any:
     if not isinstance(kind, type) or not is_dataclass(kind):
         return stored
-    return kind(*(_from_json(field.type, stored[field.name]) for field in fields(kind)))
+    return kind(**{item.name: _from_json(item.type, stored[item.name]) for item in fields(kind) if item.name in stored})
 
 
 def task_of(file: ProgramFile) -> str | None:

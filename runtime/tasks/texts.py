@@ -96,7 +96,7 @@ class Texts:
 
     def _padded(self, encodings: Sequence[Any]) -> list[Array]:
         settings, lengths = self._settings, np.array(list(map(len, encodings)))
-        length = int(lengths.max())
+        length = max(int(lengths.max()), settings.shortest)
         if settings.batch > 1:  # a model that padding would change is exported with a batch of 1
             length = min(length + -length % _LENGTH_STEP, settings.longest)
         ids = np.full((len(encodings), length), settings.pad_token, np.int64)

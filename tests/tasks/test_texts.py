@@ -99,6 +99,17 @@ def test_texts_and_pairs_get_the_labels_of_transformers(kind, tmp_path):
             ours("cat", top_k=0)
 
 
+@pytest.mark.long
+def test_a_classifier_that_reads_its_decoder_at_the_end_of_the_text(tmp_path):
+    tokenizer = word_tokenizer(model_max_length=LONGEST, model_input_names=["input_ids", "attention_mask"])
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": 3}
+    config = transformers.BartConfig(max_position_embeddings=LONGEST, init_std=0.5, **tokens, **BART)
+    saved(tmp_path, transformers.BartForSequenceClassification(config), tokenizer)
+    texts = [*TEXTS, {"text": "the cat", "text_pair": "sat"}]
+    with pipeline(exported(tmp_path, "text-classification")) as ours:
+        assert_same(ours(texts), transformers.pipeline("text-classification", str(tmp_path))(texts))
+
+
 def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
     config = transformers.T5Config(vocab_size=len(word_tokenizer()), eos_token_id=3, decoder_start_token_id=0, **sizes)

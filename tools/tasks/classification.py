@@ -16,6 +16,8 @@ from vkdelegate.tools.tasks.photos import Normalization, find_framing, load_imag
 from vkdelegate.tools.tasks.task import Captured, TaskRequest, check_match, labels_of, run_of
 from vkdelegate.tools.tasks.texts import BATCH_FIX, capture_on_tokens, describe_tokenizer, load_tokenizer, trial_texts
 
+_SHORTEST_SHIFTED = 3  # the fewest tokens for which torch traces shifting them into a decoder's input
+
 
 class _Scored(torch.nn.Module):
     def __init__(self, model: Any) -> None:
@@ -48,9 +50,12 @@ def capture_text_classifier(request: TaskRequest) -> Captured:
     checkpoint = load_checkpoint(request.name, transformers.AutoModelForSequenceClassification)
     model, tokenizer = checkpoint.model, load_tokenizer(request.name)
     model.config.use_cache = False
-    if getattr(model.config, "pad_token_id", None) is None:  # it could not find the end of a padded text
+    # Neither kind can find the end of each text in a batch.
+    if getattr(model.config, "pad_token_id", None) is None or model.config.is_encoder_decoder:
         request = replace(request, batch=request.batch or 1)
-    described = TextClassModel(describe_tokenizer(request, model, tokenizer), labels_of(model.config))
+    shortest = _SHORTEST_SHIFTED if model.config.is_encoder_decoder else 1
+    tokenization = replace(describe_tokenizer(request, model, tokenizer), shortest=shortest)
+    described = TextClassModel(tokenization, labels_of(model.config))
     methods = {"forward": capture_on_tokens(_Scored(model), tokenizer, described.tokenization)}
     checkpoint.check_use(methods, model)
 
@@ -58,6 +63,8 @@ def capture_text_classifier(request: TaskRequest) -> Captured:
     texts: list[Any] = trial_texts(tokenizer, longest)
     if len(tokenizer(texts[0], texts[-1]).input_ids) <= longest:
         texts.append({"text": texts[0], "text_pair": texts[-1]})
+    if 0 < len(tokenizer("").input_ids) < shortest:
+        texts.append("")
     ours = TextClassifier(described, run_of(methods))
     theirs = transformers.TextClassificationPipeline(model=model, tokenizer=tokenizer, device="cpu")
     check_match(

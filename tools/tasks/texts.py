@@ -78,7 +78,7 @@ def capture_on_tokens(module: torch.nn.Module, tokenizer: Any, settings: Tokeniz
     """`module` takes the tokenizer's outputs by name."""
     rows = [TRIAL_TEXTS[1]] * min(settings.batch, 2)
     example = tokenizer(rows, truncation=True, max_length=min(_TRACED_TOKENS, settings.longest), return_tensors="pt")
-    dynamic = {1: Dim("length", min=1, max=settings.longest)}
+    dynamic = {1: Dim("length", min=settings.shortest, max=settings.longest)}
     if settings.batch > 1:
         dynamic[0] = Dim("batch", min=1, max=settings.batch)
     inputs = [example[name] for name in settings.inputs]
