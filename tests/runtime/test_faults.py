@@ -36,7 +36,9 @@ X = torch.randn(3, 8)
 @pytest.fixture(scope="module")
 def layer():
     model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 4))
-    return model, exported_bytes(model, X)
+    data = exported_bytes(model, X)
+    load(data).close()  # so that no test's failure strikes the checks of the driver instead
+    return model, data
 
 
 @pytest.fixture
