@@ -121,7 +121,7 @@ class Selector:
         """Each variant's cost over the best. A chooser that overrules the costs leaves no other."""
         costs = candidates(job)
         chosen, least = self._choose(job, list(costs)), min(costs.values())
-        if costs[chosen] > least:
+        if costs.get(chosen, math.inf) > least:
             return dict.fromkeys(costs, math.inf) | {chosen: 1.0}
         return {variant: cost / least for variant, cost in costs.items()}
 
