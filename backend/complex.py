@@ -12,6 +12,7 @@ from executorch.backends.transforms.utils import delete_constant_placeholder
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 from vkdelegate.backend.complex_formulas import FORMULAS
@@ -53,8 +54,8 @@ class _Rewriter(Inserter):
         return self.call(_aten.stack.default, list(z), -1)
 
     def broadcast(self, real: fx.Node, imag: fx.Node) -> _Parts:
-        shapes = [list(map(str, part.meta["val"].shape)) for part in (real, imag)]
-        if shapes[0] == shapes[1]:  # torch 2.11 cannot broadcast a size from data
+        shapes = (tuple(part.meta["val"].shape) for part in (real, imag))
+        if statically_known_true(sym_eq(*shapes)):  # torch 2.11 cannot broadcast a size from data
             return _Parts(real, imag)
         both = self.call(_aten.broadcast_tensors.default, [real, imag])
         return _Parts(self.item(both, 0), self.item(both, 1))
