@@ -41,6 +41,11 @@ TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "fp16-fast": 2e-3}
 WORST_ELEMENT = 2
 
 
+def as_limit(number):
+    """A tensor as the limit of a slice. torch 2.11 traces only its `item()`."""
+    return number.item() if torch.__version__ < "2.12" else number
+
+
 def quick(cases, *chosen):
     """Parameters of which only the chosen run in every commit. Lavapipe takes seconds to compile some shaders."""
     return [pytest.param(case, marks=[] if case in chosen else pytest.mark.long) for case in cases]

@@ -216,7 +216,8 @@ def test_a_call_that_needs_gradients_is_refused():
         with pytest.raises(InputError, match=r"needs gradients.*torch.no_grad"):
             fast(x)
         model.requires_grad_(False)
-        torch.compiler.reset()  # torch 2.11 does not notice that
+        if torch.__version__ < "2.12":  # which does not notice that
+            torch.compiler.reset()
         check(fast, model, x)
         with pytest.raises(InputError, match="needs gradients"):
             fast(x.requires_grad_())

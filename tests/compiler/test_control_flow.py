@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map
 
-from support import Traced, assert_matches, check, check_export, eager, exported_bytes, to_numpy
+from support import Traced, as_limit, assert_matches, check, check_export, eager, exported_bytes, to_numpy
 from vkdelegate.runtime import load
 from vkdelegate.serialization.errors import DeviceError, InputError
 
@@ -194,7 +194,7 @@ def test_a_number_that_began_as_a_literal_is_read_after_a_loop_or_a_branch():
 
         count, _ = while_loop(lambda at, total: total < 9, step, (torch.tensor(0), torch.tensor(0.0)))
         chosen = torch.cond(x.sum() > 0, lambda n: n + 1, lambda n: n * 2, (torch.tensor(2),))
-        return x[: count.item()] * 2, x[: chosen.item()] * 2
+        return x[: as_limit(count)] * 2, x[: as_limit(chosen)] * 2
 
     check_export(model, torch.full((6,), 0.4), also=[(-torch.ones(6),)])
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
-from support import Traced, assert_matches, check, check_export, eager, exported_bytes, quick
+from support import Traced, as_limit, assert_matches, check, check_export, eager, exported_bytes, quick
 from vkdelegate.runtime import load
 from vkdelegate.serialization.errors import ExportError, InputError, UnsupportedError
 
@@ -36,7 +36,7 @@ SELECTIONS = {
     "unique rows": lambda x: torch.unique((x[:, :3] > 0).int(), dim=0, return_inverse=True, return_counts=True),
     "unique neighbours": lambda x: torch.unique_consecutive(x.flatten() > 0, return_counts=True),
     "unique of a selection": lambda x: x[x > 0].round().unique(),
-    "limits of slices": lambda x: [(x[:n], x[:, n::2], x[x > 0][n:]) for n in [(x[:, 0] > 0).sum().item() * 3 - 8]],
+    "limits of slices": lambda x: [(x[:n], x[:, n::2], x[x > 0][n:]) for n in [as_limit((x[:, 0] > 0).sum() * 3 - 8)]],
     "repeats": lambda x: at_most(99, x.repeat_interleave((x[:, 0] * 2).clamp(0, 3).long(), 0)),
 }
 
