@@ -80,7 +80,7 @@ class Piece:
             return None
         verdicts = []
 
-        def check(_: object) -> None:
+        def check() -> None:
             verdicts.append(on_device.holds(self._weights_among(arguments)))
 
         with on_device.lock, suppress(InputError):  # which may be the fault of old weights

@@ -1,14 +1,14 @@
 """The two ways to run a method: by ourselves, or through ExecuTorch when it has other operators."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vkdelegate.runtime.execution.arguments import as_array, as_input, solve_sizes
 from vkdelegate.runtime.execution.device_arrays import DeviceArray
-from vkdelegate.runtime.execution.executable import Array, Meanwhile
+from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.runtime.execution.host_arrays import host_view
 from vkdelegate.runtime.execution.partition import Partition
 from vkdelegate.runtime.executorch import bridge
@@ -20,6 +20,13 @@ from vkdelegate.serialization.errors import DeviceError, InputError, ToolchainEr
 from vkdelegate.serialization.interface import Interface
 from vkdelegate.serialization.numbers import NUMBER_OPERATORS
 from vkdelegate.serialization.pte import Method, ProgramFile
+
+
+class SoleCall(NamedTuple):
+    """A partition that is all there is to a method."""
+
+    partition: Partition
+    order: list[int]  # for each of its inputs, which of the method's that is
 
 
 class DelegatedMethod:
@@ -47,7 +54,7 @@ class DelegatedMethod:
         # An imported call has narrowed 64-bit results, which the method gives in their own dtypes.
         self._dtypes = [NUMPY_DTYPES.get(method.slots[slot].dtype or "") for slot in self._results]
 
-    def run(self, given: Sequence[Any], on_device: bool, meanwhile: Meanwhile | None = None) -> list[Any]:
+    def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
         """The mutated inputs, and then the outputs. Those on the host last only until the next run."""
         method = self._method
         values = dict(zip(method.inputs, given))
@@ -65,13 +72,23 @@ class DelegatedMethod:
             count = partition.input_count
             inputs = [self._value(slot, values) for slot in call.arguments[:count]]
             if isinstance(partition, Partition):
-                results = partition.run(inputs, on_device, meanwhile if call is method.calls[-1] else None)
+                results = partition.run(inputs, on_device)
             else:
                 results, on_device = partition.run(inputs), False
             # Equal calls share a partition, whose next run would overwrite these.
             is_shared = self.partitions.count(partition) > 1 and not on_device
             values.update(zip(call.arguments[count:], map(np.array, results) if is_shared else results))
         return [_as_result(self._value(slot, values), dtype) for slot, dtype in zip(self._results, self._dtypes)]
+
+    @cached_property
+    def sole_call(self) -> SoleCall | None:
+        method = self._method
+        if len(method.calls) != 1 or method.writes or not isinstance(partition := self.partitions[0], Partition):
+            return None
+        arguments, count = method.calls[0].arguments, partition.input_count
+        if sorted(arguments[:count]) != sorted(method.inputs) or arguments[count:] != method.outputs:
+            return None
+        return SoleCall(partition, list(map(method.inputs.index, arguments[:count])))
 
     def _value(self, slot: int, values: Mapping[int, Any]) -> Any:
         if number := self._method.numbers.get(slot):
@@ -95,6 +112,8 @@ def _compute(operator: str, operands: Sequence[Any]) -> Any:
 
 class MixedMethod:
     """A method with CPU operators or other delegates, which ExecuTorch's runtime runs around ours."""
+
+    sole_call = None
 
     def __init__(self, file: ProgramFile, method: Method, interface: Interface | None, session: Session) -> None:
         self._method, self._session = method, session
@@ -133,8 +152,8 @@ class MixedMethod:
         if self._method.keeps_state:
             self._load()
 
-    def run(self, given: Sequence[Any], on_device: bool, meanwhile: Meanwhile | None = None) -> list[Any]:
-        """ExecuTorch's tensors are on the host, whatever `on_device` says, and it never calls `meanwhile`."""
+    def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
+        """ExecuTorch's tensors are on the host, whatever `on_device` says."""
         arguments = list(given)
         for number, (parameter, slot) in enumerate(zip(self.inputs, self._method.inputs)):
             if self._method.slots[slot].dtype:

@@ -9,7 +9,8 @@ from typing import Any
 from vkdelegate.runtime.calls import Caller
 from vkdelegate.runtime.execution.arguments import check_count
 from vkdelegate.runtime.execution.device_arrays import ArrayPool, DeviceArray
-from vkdelegate.runtime.execution.executable import Meanwhile
+from vkdelegate.runtime.execution.executable import Array
+from vkdelegate.runtime.execution.sequel import Sequel
 from vkdelegate.runtime.methods import DelegatedMethod, MixedMethod
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
 from vkdelegate.runtime.results import check_out, mutated_inputs, owned_on_device, owned_on_host, write_back
@@ -67,16 +68,6 @@ class Program:
         `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
         mutates is changed in place, unless it is read-only.
         """
-        return self._run(inputs, method, out, on_device)
-
-    def _run(
-        self,
-        inputs: Sequence[Any],
-        method: str = "forward",
-        out: Sequence[Any] | None = None,
-        on_device: bool = False,
-        meanwhile: Meanwhile | None = None,
-    ) -> list[Any]:
         refuse_after_fork()
         with self._lock:
             self._check_open()
@@ -90,7 +81,7 @@ class Program:
                 on_device = any(isinstance(target, DeviceArray) for target in out)
             try:
                 with self._state.changed_whole_or_spoiled():
-                    results = loaded.run(inputs, on_device, meanwhile)
+                    results = loaded.run(inputs, on_device)
                     if out is None:
                         outputs = results[len(mutated) :]
                         owned = owned_on_device(outputs, inputs, self._arrays) if on_device else owned_on_host(outputs)
@@ -122,6 +113,26 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _as_sequel(self) -> Sequel | None:
+        call = self._methods["forward"].sole_call
+        return call and Sequel(call.partition.general, call.order)
+
+    def _can_feed(self, sequel: Sequel) -> bool:
+        call, wanted = self._methods["forward"].sole_call, (sequel.inputs[0].dtype.name, sequel.inputs[0].shape)
+        return call is not None and [(port.dtype, port.shape) for port in call.partition.outputs] == [wanted]
+
+    def _feed(self, inputs: Sequence[Array], sequel: Sequel) -> None:
+        """Run `forward`, and `sequel` on its result. The caller holds the lock of an open program."""
+        call = self._methods["forward"].sole_call
+        assert call
+        given = [inputs[number] for number in call.order]
+        try:
+            with self._state.changed_whole_or_spoiled():
+                call.partition.executable_for(given).feed(given, sequel.after)
+        except DeviceError:
+            self._free()
+            raise
 
     def _largest_shapes(self, method: str) -> list[tuple[int, ...]]:
         found = self._file.method(method)

@@ -34,7 +34,7 @@ from vkdelegate.shaders.toolchain import Progress
 
 Array = NDArray[Any]
 
-Meanwhile = Callable[[Sequence[DeviceArray]], None]
+Meanwhile = Callable[[], None]
 Recorder = Callable[[Recording, range | None], None]
 # Above this size, a copy moves an output over the bus faster than the shader's own writes.
 _LARGEST_DIRECT_OUTPUT = 1 << 16
@@ -109,19 +109,25 @@ class Executable:
     def run(self, given: Sequence[Any], on_device: bool = False, meanwhile: Meanwhile | None = None) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one.
 
-        `meanwhile` is called while the device works, unless the plan has loops. It gets the device arrays that are
-        being filled, if their shapes are known. Only another run may read them, since that waits its turn.
+        `meanwhile` is called while the device works, unless the plan has loops.
         """
         sizing, before = self._write_inputs(given)
         if on_device:
             after, arrays = self._courier.fetch(sizing.outputs)
-            known = [] if self.plan.measures else arrays
-            self._run(sizing, _Destination.DEVICE, Escort(before, after, meanwhile and partial(meanwhile, known)))
+            self._run(sizing, _Destination.DEVICE, Escort(before, after, meanwhile))
             return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
         landing = self._lender.free_landing() if sizing.is_staged else None
-        self._run(sizing, landing or _Destination.HOST, Escort(before, None, meanwhile and partial(meanwhile, [])))
+        self._run(sizing, landing or _Destination.HOST, Escort(before, None, meanwhile))
         outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
         return landing.lend(outputs) if landing else outputs
+
+    def feed(self, given: Sequence[Any], sequel: Callable[[Region], Recording]) -> None:
+        """A run whose first output goes only to the recording that `sequel` gives for it."""
+        sizing, before = self._write_inputs(given)
+        self._run(sizing, _Destination.DEVICE, Escort(before, sequel(self.region_of(self.plan.outputs[0]))))
+
+    def region_of(self, port: Port) -> Region:
+        return self._regions[port.buffer]
 
     def _run(self, sizing: _Sizing, destination: Landing | _Destination, escort: Escort) -> None:
         script = sizing.recordings.by_destination.get(destination) or self._record_run(sizing, destination)
@@ -134,15 +140,15 @@ class Executable:
 
     @cached_property
     def _courier(self) -> Courier:
-        inputs, outputs = ([self._regions[x.buffer] for x in ports] for ports in (self.plan.inputs, self.plan.outputs))
+        inputs, outputs = (list(map(self.region_of, ports)) for ports in (self.plan.inputs, self.plan.outputs))
         return Courier(self.scope, inputs, outputs)
 
     def _measured_outputs(self, sizing: _Sizing) -> list[Array]:
         sizes = dict(sizing.sizes)
         sizes.update((symbol, int(self._reports[buffer][0])) for symbol, buffer in self.plan.measures)
-        return [self._view(port, sizes) for port in self.plan.outputs]
+        return [self.view(port, sizes) for port in self.plan.outputs]
 
-    def _view(self, port: Port, sizes: Mapping[Atom, int]) -> Array:
+    def view(self, port: Port, sizes: Mapping[Atom, int]) -> Array:
         """A size that depends on what `sizes` lacks is at its upper bound."""
         shape = [upper(replace(size, sizes.get)) for size in port.shape]
         return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._host[port.buffer].host)
@@ -309,7 +315,7 @@ class Executable:
             self._recordings[shaping] = _Recordings(Scope(self.scope.device), {})
         symbols = np.array([sizes.get(symbol, 0) for symbol in self.plan.symbols], np.int32).view(np.uint8)
         inputs, outputs = (
-            [self._view(port, sizes) for port in ports] for ports in (self.plan.inputs, self.plan.outputs)
+            [self.view(port, sizes) for port in ports] for ports in (self.plan.inputs, self.plan.outputs)
         )
         is_staged = any(outputs[number].nbytes > _LARGEST_DIRECT_OUTPUT for number in self._staged)
         self._sizings[key] = _Sizing(sizes, symbols, inputs, outputs, is_staged, self._recordings[shaping])

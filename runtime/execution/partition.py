@@ -49,10 +49,10 @@ class Partition:
     def __init__(self, plans: Plans, weights: Weights, target: Target, options: Options) -> None:
         self._plans, workspace = plans, Workspace(weights.scope)
         self._load = partial(Executable, weights=weights, target=target, options=options, workspace=workspace)
-        self._general = self._load(plans.plan(len(plans.cases) - 1))
+        self.general = self._load(plans.plan(len(plans.cases) - 1))
         self._special: dict[int, Executable] = {}
         self._by_shapes: dict[tuple[Any, ...], Executable] = {}
-        self.inputs, self.outputs = self._general.plan.inputs, self._general.plan.outputs
+        self.inputs, self.outputs = self.general.plan.inputs, self.general.plan.outputs
         self.input_count, self.output_count = len(self.inputs), len(self.outputs)
         self.observer: Callable[[Executable, Sequence[Any]], None] | None = None
         for number in (number for number, case in enumerate(plans.cases) if case.is_named):
@@ -60,21 +60,21 @@ class Partition:
 
     def run(self, given: Sequence[Any], on_device: bool = False, meanwhile: Meanwhile | None = None) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts only until the next run."""
-        executable = self._general
+        executable = self.general
         if len(self._plans.cases) > 1:
             given = [as_input(item, port) for item, port in zip(given, self.inputs, strict=True)]
-            executable = self._executable_for(given)
+            executable = self.executable_for(given)
         if self.observer:
             self.observer(executable, given)
         return executable.run(given, on_device, meanwhile)
 
-    def _executable_for(self, arrays: Sequence[Array]) -> Executable:
+    def executable_for(self, arrays: Sequence[Array]) -> Executable:
         key = shape_key(self.inputs, arrays)
         if key not in self._by_shapes:
             if len(self._by_shapes) == REMEMBERED_SHAPES:
                 self._by_shapes.clear()
             number = next((n for n, case in enumerate(self._plans.cases[:-1]) if fits(case, arrays)), None)
-            self._by_shapes[key] = self._general if number is None else self._loaded(number)
+            self._by_shapes[key] = self.general if number is None else self._loaded(number)
         return self._by_shapes[key]
 
     def _loaded(self, number: int) -> Executable:
@@ -83,5 +83,5 @@ class Partition:
                 self._special[number] = self._load(self._plans.plan(number))
             except (FormatError, ToolchainError, UnsupportedError) as error:
                 _log.warning("Some sizes will run on the plan for the largest, since theirs cannot be made: %s", error)
-                self._special[number] = self._general
+                self._special[number] = self.general
         return self._special[number]

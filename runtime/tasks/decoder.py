@@ -2,12 +2,12 @@
 
 import weakref
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.execution.sequel import Sequel
 from vkdelegate.runtime.program import Program
 from vkdelegate.runtime.tasks.device_sampling import DeviceSampler, needs_every_logit
 from vkdelegate.runtime.tasks.sampling import Sampler
@@ -25,19 +25,27 @@ class _Contents:
 
 
 _contents: weakref.WeakKeyDictionary[Program, _Contents] = weakref.WeakKeyDictionary()
-_sampling_programs: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
+_draws: weakref.WeakKeyDictionary[Program, Sequel | None] = weakref.WeakKeyDictionary()
 
 
-def _sampling_program(program: Program, model: TextModel) -> Program:
-    """It is loaded by the first generation that needs it, on the same device, and closed with `program`."""
+def _load_draws(program: Program, model: TextModel) -> Sequel | None:
+    """On the same device, and closed with `program`. None if the logits do not come straight from one plan."""
+    loaded = Program(ProgramFile(model.sampler), replace(program._session.options, progress=None))
+    program._session.weights.scope.on_close(loaded.close)
+    draws = loaded._as_sequel()
+    return draws if draws and program._can_feed(draws) else None
+
+
+def _device_sampler(program: Program, model: TextModel, sampler: Sampler) -> DeviceSampler | None:
+    if not model.sampler or not needs_every_logit(sampler):
+        return None
     refuse_after_fork()
     with program._lock:
         program._check_open()
-        if program not in _sampling_programs:
-            options = replace(program._session.options, progress=None)
-            _sampling_programs[program] = loaded = Program(ProgramFile(model.sampler), options)
-            program._session.weights.scope.on_close(loaded.close)
-        return _sampling_programs[program]
+        if program not in _draws:
+            _draws[program] = _load_draws(program, model)
+        draws = _draws[program]
+        return draws and DeviceSampler(draws, sampler)
 
 
 class Decoder:
@@ -51,14 +59,17 @@ class Decoder:
         self._text, self._length = np.zeros(model.context + 1, np.int64), len(prompt)
         self._text[: len(prompt)] = prompt
         self._version: int | None = None  # of the state after this decoder's last run
-        is_on_device = model.sampler and needs_every_logit(sampler)
-        self._device_sampler = DeviceSampler(_sampling_program(program, model), sampler) if is_on_device else None
+        self._device_sampler = _device_sampler(program, model, sampler)
 
     def next_token(self) -> int:
         refuse_after_fork()
         with self._program._lock:
-            logits, past = self._read_text(), self._text[: self._length]
-        token = self._device_sampler.pick(logits, past) if self._device_sampler else self._sampler.pick(logits[0], past)
+            self._program._check_open()
+            past, device = self._text[: self._length], self._device_sampler
+            if device:
+                device.prepare(past)
+            logits = self._read_text()
+            token = device.pick() if device else self._sampler.pick(logits[0], past)
         self._text[self._length] = token
         self._length += 1
         return token
@@ -72,18 +83,18 @@ class Decoder:
             self.reused = cached
         for start in range(cached, self._length, self._chunk):
             tokens = self._text[start : min(start + self._chunk, self._length)]
-            (logits,) = self._run(tokens, start)
+            logits = self._run(tokens, start)
             contents.tokens[start:] = tokens.tolist()
             contents.version = state.version
         self._version = state.version
         return logits
 
-    def _run(self, tokens: NDArray[np.int64], start: int) -> list[Any]:
-        inputs, sampler = (tokens[None], np.array([start])), self._device_sampler
-        if sampler is None or start + len(tokens) < self._length:
-            return self._program.run(*inputs)
-        draw = partial(sampler.draw_early, self._text[: self._length])
-        return self._program._run(inputs, on_device=True, meanwhile=draw)
+    def _run(self, tokens: NDArray[np.int64], start: int) -> Any:
+        """The logits, unless they stay on the device for its sampler."""
+        inputs = tokens[None], np.array([start], np.int64)
+        if self._device_sampler:
+            return self._program._feed(inputs, self._device_sampler.draws)
+        return self._program.run(*inputs)[0]
 
     def _usable_prefix(self) -> int:
         """The last token is always run, for its logits. A recurrent state cannot go back, but only start again."""

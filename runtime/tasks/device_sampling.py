@@ -1,21 +1,17 @@
 """Samples on the device, where the whole vocabulary takes microseconds."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.runtime.execution.device_arrays import DeviceArray
-from vkdelegate.runtime.program import Program
+from vkdelegate.runtime.execution.sequel import Sequel
 from vkdelegate.runtime.tasks.sampling import NOT_FINITE, Sampler
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.text_model import DRAW_CONTROLS, DRAWS, WORD_BITS
 
 _FLOOR = 1  # its place among the controls
-_Draws = list[list[float]]
-_NO_DRAWS: tuple[DeviceArray | None, _Draws] = None, []
 
 
 def needs_every_logit(sampler: Sampler) -> bool:
@@ -32,26 +28,29 @@ class DeviceSampler:
     for each draw); and a bit for each token that is penalized.
     """
 
-    def __init__(self, program: Program, sampler: Sampler) -> None:
-        self._program, self._sampler = program, sampler
-        self._logits_shape, _, seen_shape = program._largest_shapes("forward")
-        self._seen, self._seen_count, self._early = np.zeros(seen_shape, np.uint32), 0, _NO_DRAWS
+    def __init__(self, draws: Sequel, sampler: Sampler) -> None:
+        self.draws, self._sampler = draws, sampler
+        _, self._device_controls, self._device_seen = draws.inputs
+        self._seen, self._seen_count = np.zeros(self._device_seen.shape, np.uint32), 0
         self._floor = sampler.temperature * math.log(sampler.min_p) if sampler.min_p else -math.inf
         self._controls, penalty = np.zeros(DRAW_CONTROLS + 2 * DRAWS, np.float32), sampler.repetition_penalty
         self._controls[:DRAW_CONTROLS] = 1 / sampler.temperature, self._floor, penalty, 1 / penalty
 
-    def draw_early(self, past: NDArray[Any], arrays: Sequence[DeviceArray]) -> None:
-        """While the model still runs, so that the device goes on to the draws without a pause."""
-        for logits in (x for x in arrays if x.shape == self._logits_shape and x.dtype == np.float32):
-            self._early = logits, self._first_draws(logits, past)
+    def prepare(self, past: NDArray[Any]) -> None:
+        """Before `draws` runs on the logits that follow `past`."""
+        if self._sampler.repetition_penalty != 1:
+            for token in past[self._seen_count :].tolist():
+                self._seen[token // WORD_BITS] |= np.uint32(1 << token % WORD_BITS)
+            self._seen_count = len(past)
+            self._device_seen[...] = self._seen.view(np.int32)
+        self._controls[_FLOOR] = self._floor
+        self._write_controls()
 
-    def pick(self, logits: Any, past: NDArray[Any]) -> int:
-        (drawn_from, draws), self._early = self._early, _NO_DRAWS
-        if drawn_from is not logits:
-            draws = self._first_draws(logits, past)
+    def pick(self) -> int:
+        """After it has run. It runs again if no draw will do."""
         controls, top_p = self._controls, self._sampler.top_p
         while True:
-            for token, gap, likelier_share in draws:
+            for token, gap, likelier_share in self.draws.outputs[0].tolist():
                 if not math.isfinite(likelier_share):
                     raise UnsupportedError(NOT_FINITE)
                 if gap == -math.inf or gap < controls[_FLOOR]:
@@ -59,17 +58,9 @@ class DeviceSampler:
                 if likelier_share < top_p:
                     return int(token)
                 controls[_FLOOR] = np.nextafter(np.float32(gap), np.float32(0))
-            draws = self._draws(logits)
+            self._write_controls()
+            self.draws.run()
 
-    def _first_draws(self, logits: Any, past: NDArray[Any]) -> _Draws:
-        if self._sampler.repetition_penalty != 1:
-            for token in past[self._seen_count :].tolist():
-                self._seen[token // WORD_BITS] |= np.uint32(1 << token % WORD_BITS)
-            self._seen_count = len(past)
-        self._controls[_FLOOR] = self._floor
-        return self._draws(logits)
-
-    def _draws(self, logits: Any) -> _Draws:
+    def _write_controls(self) -> None:
         self._sampler.random.random(dtype=np.float32, out=self._controls[DRAW_CONTROLS:])
-        draws: _Draws = self._program.run(logits, self._controls, self._seen.view(np.int32))[0].tolist()
-        return draws
+        self._device_controls[...] = self._controls

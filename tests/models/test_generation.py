@@ -126,13 +126,37 @@ def test_the_models_own_sampling_is_used_when_asked_for(program):
     assert tokens(model_sampling=True, temperature=0, repetition_penalty=1) == tokens()
 
 
+def run_on(draws, logits):
+    draws.inputs[0][...] = logits
+    draws.run()
+
+
+def picked(sampler, logits, past):
+    sampler.prepare(past)
+    run_on(sampler.draws, logits)
+    return sampler.pick()
+
+
 def test_draws_that_are_queued_behind_the_model_see_its_logits(program, monkeypatch):
     def tokens():
         return finished(generate(program, "abc", max_new_tokens=30, top_p=0.3, repetition_penalty=1.2, seed=0)).tokens
 
     queued = tokens()
-    monkeypatch.setattr(DeviceSampler, "draw_early", lambda *_: None)
+    monkeypatch.setattr(program, "_feed", lambda inputs, draws: run_on(draws, program.run(*inputs)[0]))
     assert tokens() == queued
+    monkeypatch.setattr(program, "_feed", None)
+    with pytest.raises(TypeError):  # so the device did sample
+        tokens()
+
+
+def test_generations_that_take_turns_draw_what_they_would_alone(program):
+    def answers():
+        settings = {"top_p": 0.3, "repetition_penalty": 1.5}, {"temperature": 2.0}
+        return [generate(program, "abc", max_new_tokens=12, seed=0, **own) for own in settings]
+
+    together = answers()
+    list(zip(*together))
+    assert [finished(x).tokens for x in together] == [finished(x).tokens for x in answers()]
 
 
 @pytest.mark.parametrize("place", [0, 900, 1499])
@@ -144,9 +168,9 @@ def test_top_k_refuses_logits_that_are_not_finite(place):
 
 
 @pytest.fixture(scope="module")
-def sampling_program():
+def draws():
     with load(sampler_file(1500)) as program:
-        yield program
+        yield program._as_sequel()
 
 
 @pytest.mark.parametrize(
@@ -158,20 +182,20 @@ def sampling_program():
     ],
     ids=str,
 )
-def test_the_device_samples_as_transformers_does(sampling_program, settings):
+def test_the_device_samples_as_transformers_does(draws, settings):
     logits = np.random.default_rng(0).normal(0, 3, 1500).astype(np.float32)
     logits[::7] = -np.inf
-    past, sampler = logits.argsort()[[-1, -3, -3, 700]], DeviceSampler(sampling_program, Sampler(**settings, seed=0))
-    tokens = [sampler.pick(logits[None], past) for _ in range(500)]
+    past, sampler = logits.argsort()[[-1, -3, -3, 700]], DeviceSampler(draws, Sampler(**settings, seed=0))
+    tokens = [picked(sampler, logits, past) for _ in range(500)]
     assert_drawn_from(tokens, chances_in_transformers(logits, past, settings))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_the_device_refuses_logits_that_are_not_finite(sampling_program, value):
+def test_the_device_refuses_logits_that_are_not_finite(draws, value):
     logits = np.zeros((1, 1500), np.float32)
     logits[0, 900] = value
     with pytest.raises(UnsupportedError, match="not finite"):
-        DeviceSampler(sampling_program, Sampler(1.0)).pick(logits, np.array([], int))
+        picked(DeviceSampler(draws, Sampler(1.0)), logits, np.array([], int))
 
 
 @pytest.mark.parametrize(
