@@ -11,11 +11,11 @@ from vkdelegate.serialization.text_model import DRAW_CONTROLS, DRAWS, WORD_BITS
 _BLOCK = 256
 
 
-def _position(weights: torch.Tensor, fractions: torch.Tensor) -> torch.Tensor:
-    """For each fraction, where the running sum of the weights passes that much of their total."""
-    totals = weights.cumsum(-1)
-    passed = (totals <= fractions[:, None] * totals[..., -1:]).sum(1, dtype=torch.int32)
-    return passed.clamp(max=weights.shape[-1] - 1)
+def _position(totals: torch.Tensor, rows: torch.Tensor, fractions: torch.Tensor) -> torch.Tensor:
+    """For each fraction, where its row of running sums passes that much of the last."""
+    # A limit for each element is computed where it is compared. One for each row would cost a barrier.
+    limits = fractions[:, None] * totals[:, -1:].expand_as(totals)[rows]
+    return (totals[rows] <= limits).sum(1, dtype=torch.int32).clamp(max=totals.shape[1] - 1)
 
 
 class _Draws(torch.nn.Module):
@@ -30,9 +30,9 @@ class _Draws(torch.nn.Module):
 
         gaps = scores - scores.amax(1).amax()
         weights = (gaps * coldness).exp()
-        allowed = torch.where(gaps >= floor, weights, 0)
-        blocks = _position(allowed.sum(1), for_block)
-        tokens = blocks * _BLOCK + _position(allowed[blocks], within_block)
+        totals = torch.where(gaps >= floor, weights, 0).cumsum(1)
+        blocks = _position(totals[None, :, -1].cumsum(1), torch.zeros(DRAWS, dtype=torch.int32), for_block)
+        tokens = blocks * _BLOCK + _position(totals, blocks, within_block)
         own_gaps = gaps.flatten()[tokens]
         likelier = torch.where(gaps > own_gaps[:, None, None], weights, 0).sum(2).sum(1)
         return torch.stack([tokens.float(), own_gaps, likelier / weights.sum(1).sum()], 1)

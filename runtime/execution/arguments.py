@@ -49,7 +49,7 @@ def shape_key(parameters: Sequence[Parameter], arrays: Sequence[NDArray[Any]]) -
 
 def as_input(given: Any, parameter: Parameter) -> Any:
     """As `as_array`, but a device array stays one, unless the host has to convert or to read it."""
-    may_stay = isinstance(given, DeviceArray) and parameter.equals is None
+    may_stay = type(given) is np.ndarray or (isinstance(given, DeviceArray) and parameter.equals is None)
     if may_stay and given.dtype == NUMPY_DTYPES[parameter.dtype] and given.ndim == len(parameter.shape):
         return given
     return as_array(given, parameter)
