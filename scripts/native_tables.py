@@ -25,7 +25,7 @@ def _array(declaration: str, rows: Iterable[object]) -> str:
 
 
 def source() -> str:
-    families = gpu_families.GPU_FAMILIES.items()
+    families = {name: (name, *(getattr(row, x) for x in _TRAITS)) for name, row in gpu_families.GPU_FAMILIES.items()}
     lines = (
         "// Written by scripts/native_tables.py from the tables in serialization/, which give the reasons.",
         f"constexpr int kTargetVersion = {TARGET_VERSION};",
@@ -33,9 +33,8 @@ def source() -> str:
         f"constexpr double kDiscreteWorkPerSubmission = {gpu_families.DISCRETE_WORK_PER_SUBMISSION};",
         _array("const char* kFeatures", FEATURES),
         _array("const char* kLimits", LIMITS),
-        _array("GpuFamily kGpuFamilies", ((name, *(getattr(row, x) for x in _TRAITS)) for name, row in families)),
-        _array("Rule kFamilyRules", gpu_families.FAMILY_RULES),
-        _array("Rule kFalseClaims", gpu_families.FALSE_CLAIMS),
+        _array("Rule<GpuFamily> kFamilyRules", ((rule, families[name]) for rule, name in gpu_families.FAMILY_RULES)),
+        _array("Rule<const char*> kFalseClaims", gpu_families.FALSE_CLAIMS),
     )
     return "\n".join(lines) + "\n"
 

@@ -29,7 +29,7 @@ jobs:
         abi: [arm64-v8a, armeabi-v7a]
     steps:
       - uses: actions/checkout@v4
-      - run: sudo apt-get update && sudo apt-get install -y libflatbuffers-dev flatbuffers-compiler
+      - run: sudo apt-get update && sudo apt-get install -y libflatbuffers-dev flatbuffers-compiler libvulkan-dev
       - run: >
           cmake -S native -B build -DCMAKE_TOOLCHAIN_FILE="$ANDROID_NDK/build/cmake/android.toolchain.cmake"
           -DANDROID_ABI=${{ matrix.abi }} -DANDROID_PLATFORM=28 && cmake --build build

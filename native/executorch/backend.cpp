@@ -5,6 +5,7 @@
 #include <list>
 
 #include "partition.h"
+#include "status.h"
 
 namespace vkd {
 namespace {
@@ -25,6 +26,7 @@ struct Program {
 struct Call {
   std::shared_ptr<Program> program;
   std::multimap<std::string, const void*>::iterator entry;
+  Tables<Plan> plans;
   std::optional<Partition> partition;
   ~Call();
 };
@@ -121,10 +123,13 @@ void write_value(const Tensor& result, et::EValue& value) {
 // ExecuTorch's errors carry no text, so that goes to its log.
 template <typename Action>
 et::Error guarded(const Action& action) {
-  const auto log = [](const char* message) {
-    et::internal::logf(et::LogLevel::Error, et::internal::get_log_timestamp(), "VkDelegate", "", 0, "%s", message);
-  };
-  switch (status_of(action, log)) {  // clang-format off
+  Text message;
+  const vkd_status status = status_of(action, message);
+  if (status != VKD_OK) {
+    et::internal::logf(et::LogLevel::Error, et::internal::get_log_timestamp(), "VkDelegate", "", 0, "%s",
+                       message.data());
+  }
+  switch (status) {  // clang-format off
     case VKD_OK: return et::Error::Ok;
     case VKD_BAD_ARGUMENT: return et::Error::InvalidArgument;
     case VKD_BAD_FILE: return et::Error::InvalidProgram;
@@ -146,9 +151,11 @@ class Backend final : public et::BackendInterface {
       call = std::make_unique<Call>();
       join_program(*call, context);
       const std::lock_guard lock(call->program->mutex);
-      call->partition.emplace(
-          Data::of_memory(payload->data(), payload->size()), call->program->session,
-          [map = context.get_named_data_map()](const std::string& key) { return read_weight(map, key); });
+      Session& session = call->program->session;
+      call->plans = choose_plans(Data::of_memory(payload->data(), payload->size()), session.target).plans;
+      call->partition.emplace(call->plans, session, [map = context.get_named_data_map()](const std::string& key) {
+        return read_weight(map, key);
+      });
     });
     payload->Free();
     if (error != et::Error::Ok) return error;

@@ -1,41 +1,37 @@
 // The C interface.
-#include <cstdio>
-#include <filesystem>
-
 #include "method.h"
+#include "status.h"
 
 using namespace vkd;
 
 struct vkd_program {
   vkd_program(ProgramFile read, const vkd_options& options) : file(std::move(read)), session(options) {
     const FindWeight find_weight = [this](const std::string& key) { return find_data(file.named_data, key); };
-    for (const MethodSource& source : file.methods)
-      methods.push_back(std::make_unique<Method>(source, session, find_weight));
+    for (const MethodSource& source : file.methods) methods.emplace_back(source, session, find_weight);
   }
 
-  Method& method(const std::string& name) const {
+  size_t number_of(const char* wanted) const {
+    const std::string name = wanted ? wanted : "forward";
     std::vector<std::string> names;
-    for (const auto& method : methods) {
-      if (name == method->signature().name) return *method;
-      names.emplace_back(method->signature().name);
+    for (const MethodSource& method : file.methods) {
+      if (name == method.name) return names.size();
+      names.push_back(method.name);
     }
     fail(VKD_BAD_ARGUMENT, {"the program has no method '", name, "'. It has: ", join(names, ", ")});
   }
 
   const ProgramFile file;
   Session session;
-  std::vector<std::unique_ptr<Method>> methods;
+  std::deque<Method> methods;
 };
 
 namespace {
 
-// Arrays, since setting a message must not fail, and some systems cannot destroy a thread's own objects in a library.
-constexpr size_t kMostTextBytes = 2048;
-thread_local char last_error[kMostTextBytes], target_json[kMostTextBytes];
+thread_local Text last_error, target_json;
 
 template <typename Action>
 vkd_status guarded(const Action& action) {
-  return status_of(action, [](const char* message) { std::snprintf(last_error, sizeof last_error, "%s", message); });
+  return status_of(action, last_error);
 }
 
 void require(const void* pointer, const char* name) {
@@ -43,7 +39,7 @@ void require(const void* pointer, const char* name) {
 }
 
 Data data_of(const vkd_source& source) {
-  if (source.path) return Data::of_file(source.path);
+  if (source.path) return Data::of_file(std::filesystem::u8path(source.path));
   require(source.bytes, "the path or the bytes of a file");
   return Data::of_memory(source.bytes, source.size);
 }
@@ -55,7 +51,7 @@ NamedData external_data(const vkd_source& program, const vkd_options& options) {
   if (options.data_count || !program.path) return named;
   const auto beside = std::filesystem::u8path(program.path).replace_extension(".ptd");
   std::error_code ignored;
-  return std::filesystem::is_regular_file(beside, ignored) ? read_ptd(Data::of_file(beside.u8string())) : named;
+  return std::filesystem::is_regular_file(beside, ignored) ? read_ptd(Data::of_file(beside)) : named;
 }
 
 vkd_status open_source(const vkd_source& source, const vkd_options* given, vkd_program** program) {
@@ -115,24 +111,23 @@ void vkd_close(vkd_program* program) { delete program; }
 size_t vkd_method_count(const vkd_program* program) { return program ? program->methods.size() : 0; }
 
 const vkd_method* vkd_method_at(const vkd_program* program, size_t index) {
-  return index < vkd_method_count(program) ? &program->methods[index]->signature() : nullptr;
+  return index < vkd_method_count(program) ? &program->methods[index].wiring.signature : nullptr;
 }
 
 vkd_status vkd_find_method(const vkd_program* program, const char* name, const vkd_method** method) {
   return guarded([&] {
     require(program, "the program");
     require(method, "the place for the method");
-    *method = &program->method(name ? name : "forward").signature();
+    *method = vkd_method_at(program, program->number_of(name));
   });
 }
 
-const char* vkd_device_name(const vkd_program* program) {
-  return program ? program->session.device->adapter.properties.deviceName : "";
-}
+const char* vkd_device_name(const vkd_program* program) { return program ? program->session.device->name() : ""; }
 
 const char* vkd_plan_name(const vkd_program* program) {
   for (size_t n = 0; n < vkd_method_count(program); ++n) {
-    if (const Partition* call = program->methods[n]->first_call()) return call->chosen.target.c_str();
+    const auto& calls = program->methods[n].wiring.calls;
+    if (!calls.empty()) return calls.begin()->second.target.c_str();
   }
   return "";
 }
@@ -141,8 +136,8 @@ vkd_status vkd_run(vkd_program* program, const char* name, const vkd_tensor* inp
                    vkd_tensor* outputs, size_t output_count) {
   return guarded([&] {
     require(program, "the program");
-    Method& method = program->method(name ? name : "forward");
-    const vkd_method& signature = method.signature();
+    Method& method = program->methods[program->number_of(name)];
+    const vkd_method& signature = method.wiring.signature;
     check_count(signature, "input(s)", signature.input_count, input_count, inputs);
     check_count(signature, "output(s)", signature.output_count, output_count, outputs);
     std::vector<Tensor> given(input_count);
@@ -168,12 +163,12 @@ vkd_status vkd_target_json(const vkd_options* options, const char** json) {
   return guarded([&] {
     require(json, "the place for the text");
     const Session session(options ? *options : vkd_options{});
-    const std::string described = session.target.json(session.device->adapter.properties.deviceName);
-    std::snprintf(target_json, sizeof target_json, "%s", described.c_str());
-    *json = target_json;
+    const std::string described = session.target.json(session.device->name());
+    std::snprintf(target_json.data(), target_json.size(), "%s", described.c_str());
+    *json = target_json.data();
   });
 }
 
-const char* vkd_last_error(void) { return last_error; }
+const char* vkd_last_error(void) { return last_error.data(); }
 const char* vkd_dtype_name(vkd_dtype dtype) { return dtype_name(dtype); }
 size_t vkd_dtype_size(vkd_dtype dtype) { return dtype_size(dtype); }

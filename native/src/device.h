@@ -1,74 +1,52 @@
-// A logical device, and scopes that own what is created on it.
+// A Vulkan device, and what it can do.
 #pragma once
 
 #include <atomic>
-#include <functional>
-#include <memory>
+#include <map>
 #include <mutex>
 
-#include "adapter.h"
+#include "instance.h"
+#include "target.h"
 
 namespace vkd {
 
-class Device {
- public:
+// It must outlast all that is created on it.
+struct Device {
   // Programs that ask for a device in the same words share it, until it is lost.
-  static std::shared_ptr<Device> open(const std::string& wanted);
+  static std::shared_ptr<Device> open(const std::string& wanted) {
+    static std::mutex mutex;
+    static std::map<std::string, std::weak_ptr<Device>> opened;
+    const std::lock_guard lock(mutex);
+    std::shared_ptr<Device> device = opened.count(wanted) ? opened[wanted].lock() : nullptr;
+    if (!device || device->is_lost) opened[wanted] = device = std::make_shared<Device>(wanted);
+    return device;
+  }
 
+  // Finds the same target as runtime/vulkan/adapter.py, and turns on all that is in it.
   explicit Device(const std::string& wanted);
-  ~Device() { vk.DestroyDevice(handle, nullptr); }
 
-  void check(VkResult result, const char* action);
+  const char* name() const { return properties.deviceName.data(); }
+  bool is_software() const { return properties.deviceType == vk::PhysicalDeviceType::eCpu; }
+  // Whether the device's memory is the host's, so that a staging copy would gain nothing.
+  bool is_unified() const { return is_software() || properties.deviceType == vk::PhysicalDeviceType::eIntegratedGpu; }
+  bool can_require_subgroup_size() const;
+  bool allows_subgroups(uint32_t size, uint64_t threads) const;
 
-  const Instance vk;
-  const Adapter adapter;
-  VkDevice handle = nullptr;
-  VkPhysicalDeviceMemoryProperties memory{};
+  void check_not_lost() const {
+    if (is_lost) throw vk::DeviceLostError("an earlier run");
+  }
+
+  const vk::raii::Instance instance = open_instance();
+  const vk::raii::PhysicalDevice physical;
+  const vk::PhysicalDeviceProperties properties = physical.getProperties();
+  const vk::PhysicalDeviceMemoryProperties memory = physical.getMemoryProperties();
+  vk::PhysicalDeviceSubgroupSizeControlProperties subgroup_sizes;
+  Target target;
+  vk::raii::Device handle = nullptr;
   uint32_t queue_family = 0;
-  VkQueue queue = nullptr;
+  vk::raii::Queue queue = nullptr;
   std::mutex queue_mutex;
   std::atomic<bool> is_lost = false;
-};
-
-// Destroys the objects made through it, newest first.
-class Scope {
- public:
-  explicit Scope(std::shared_ptr<Device> owner) : device(std::move(owner)), vk(device->vk) {}
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
-  ~Scope() {
-    for (auto release = releases_.rbegin(); release != releases_.rend(); ++release) (*release)();
-  }
-
-  template <typename Handle>
-  using Destroy = void(VKAPI_PTR*)(VkDevice, Handle, const VkAllocationCallbacks*);
-
-  template <typename Handle, typename Create, typename Info>
-  Handle create(Create make, Destroy<Handle> destroy, const Info& info) {
-    Handle created{};
-    device->check(make(device->handle, &info, nullptr, &created), "create an object");
-    return adopt(destroy, created);
-  }
-
-  template <typename Handle>
-  Handle adopt(Destroy<Handle> destroy, Handle object) {
-    const auto release = [destroy, object, owner = device->handle] { destroy(owner, object, nullptr); };
-    try {
-      const std::lock_guard lock(mutex_);
-      releases_.emplace_back(release);
-    } catch (...) {
-      release();
-      throw;
-    }
-    return object;
-  }
-
-  const std::shared_ptr<Device> device;
-  const Instance& vk;
-
- private:
-  std::mutex mutex_;
-  std::vector<std::function<void()>> releases_;
 };
 
 }  // namespace vkd

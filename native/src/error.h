@@ -1,12 +1,9 @@
-// Inside the library a failure is an exception. api.cpp turns it into a status.
+// Inside the library a failure is an exception. status.h turns it into a status.
 #pragma once
 
-#include <initializer_list>
-#include <new>
 #include <stdexcept>
 #include <string>
-#include <type_traits>
-#include <vector>
+#include <utility>
 
 #include "vkdelegate.h"
 
@@ -26,32 +23,26 @@ struct Phrase {
   std::string text;
 };
 
-std::string text(std::initializer_list<Phrase> phrases);
-std::string join(const std::vector<std::string>& items, const char* separator);
+template <typename Phrases>
+std::string join(const Phrases& phrases, const char* separator) {
+  std::string whole;
+  const char* before = "";
+  for (const auto& phrase : phrases) whole += std::exchange(before, separator) + Phrase(phrase).text;
+  return whole;
+}
 
-[[noreturn]] void fail(vkd_status status, std::initializer_list<Phrase> message);
-[[noreturn]] void damaged(const std::string& symptom);
+inline std::string text(std::initializer_list<Phrase> phrases) { return join(phrases, ""); }
+
+[[noreturn]] inline void fail(vkd_status status, std::initializer_list<Phrase> message) {
+  throw Error(status, text(message));
+}
+
+[[noreturn]] inline void damaged(const std::string& symptom) {
+  fail(VKD_BAD_FILE, {"the file is truncated or damaged: ", symptom, ". Copy or export it again"});
+}
 
 inline void check_file(bool is_sound, const char* symptom) {
   if (!is_sound) damaged(symptom);
-}
-
-// Runs `action`. If that fails, `report` gets the message, and must not throw.
-template <typename Action, typename Report>
-vkd_status status_of(const Action& action, const Report& report) noexcept {
-  try {
-    action();
-    return VKD_OK;
-  } catch (const Error& error) {
-    report(error.what());
-    return error.status;
-  } catch (const std::bad_alloc&) {
-    report("the host has run out of memory. Close other programs, or export with smaller shapes");
-    return VKD_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    report(error.what());
-    return VKD_FAILED;
-  }
 }
 
 }  // namespace vkd

@@ -39,23 +39,18 @@ std::set<size_t> shaping_symbols(const Plan& plan) {
 }  // namespace
 
 Executable::Executable(const Plan& plan, Session& session, const FindWeight& find_weight, Workspace& workspace)
-    : plan_(plan),
-      session_(session),
-      scope_(session.device),
-      regions_(plan.buffers.size()),
-      shaping_(shaping_symbols(plan)) {
+    : plan_(plan), session_(session), device_(*session.device), shaping_(shaping_symbols(plan)) {
+  for (const auto& buffer : plan.buffers) regions_.push_back({buffer->size});
   // Whatever writes state reads the fault first, so then it has to be near the device.
-  place(workspace, plan.changes_state ? Placement::kHostWrites : Placement::kHost, numbers_of("fault"));
-  for (const size_t number : numbers_of("fault")) fault_ = regions_[number];
+  fault_ = place(workspace, plan.changes_state ? Placement::kHostWrites : Placement::kHost, numbers_of("fault"));
   load(find_weight);
   place(workspace, Placement::kDevice, numbers_of("arena"));
   place(workspace, Placement::kHost, numbers_of("report"));
   place(workspace, Placement::kHostWrites, numbers_of("input"));
-  place(workspace, Placement::kHostWrites, numbers_of("sizes"));
-  for (const size_t number : numbers_of("sizes")) sizes_ = regions_[number];
+  sizes_ = place(workspace, Placement::kHostWrites, numbers_of("sizes"));
   place_outputs(workspace);
   create_images();
-  bound_.emplace(session.device, plan, plan.dispatches, pipelines_, regions_);
+  bound_.emplace(device_, plan, plan.dispatches, pipelines_, regions_);
 }
 
 std::vector<size_t> Executable::numbers_of(const char* role) const {
@@ -66,27 +61,25 @@ std::vector<size_t> Executable::numbers_of(const char* role) const {
   return numbers;
 }
 
-// An earlier plan's region for the same use serves if it is large enough.
-void Executable::place(Workspace& workspace, Placement placement, const std::vector<size_t>& numbers) {
+// An earlier plan's region for the same use serves if it is large enough. Gives the last one, if there is any.
+Region Executable::place(Workspace& workspace, Placement placement, const std::vector<size_t>& numbers) {
   std::vector<Region*> shared, wanting;
-  std::vector<uint64_t> sizes;
   for (const size_t number : numbers) {
     const Buffer& buffer = *plan_.buffers[number];
-    shared.push_back(&workspace[{placement, buffer.role, shared.size()}]);
-    if (shared.back()->owner && shared.back()->size >= buffer.size) continue;
-    wanting.push_back(shared.back());
-    sizes.push_back(buffer.size);
+    Region* region = shared.emplace_back(&workspace[{placement, buffer.role, shared.size()}]);
+    if (region->block && region->size >= buffer.size) continue;
+    *region = {buffer.size};
+    wanting.push_back(region);
   }
-  const std::vector<Region> made = allocate(session_.device, sizes, placement);
-  for (size_t n = 0; n < made.size(); ++n) *wanting[n] = made[n];
-  for (size_t n = 0; n < numbers.size(); ++n)
-    regions_[numbers[n]] = shared[n]->part(0, plan_.buffers[numbers[n]]->size);
+  allocate(device_, wanting, placement);
+  for (size_t n = 0; n < numbers.size(); ++n) regions_[numbers[n]] = shared[n]->part(0, regions_[numbers[n]].size);
+  return numbers.empty() ? Region() : regions_[numbers.back()];
 }
 
 // Builds the pipelines while the weights travel, and then packs those, unless an earlier plan has.
 void Executable::load(const FindWeight& find_weight) {
   auto building = std::async(std::launch::async,
-                             [&] { return build_pipelines(scope_, plan_, session_.target, session_.cache_folder); });
+                             [&] { return build_pipelines(device_, plan_, session_.target, session_.cache_folder); });
   std::set<uint64_t> bound_in_runs;
   for (const auto& dispatch : plan_.dispatches) {
     for (const Range& range : ranges_of(*dispatch)) bound_in_runs.insert(range.buffer);
@@ -95,8 +88,8 @@ void Executable::load(const FindWeight& find_weight) {
   bool needs_setup = false;
   for (const char* role : {"weight", "packed", "state"}) {
     for (const size_t number : numbers_of(role)) {
-      if (const Region* loaded = session_.find(*plan_.buffers[number])) {
-        regions_[number] = *loaded;
+      if (const Region& loaded = session_.shared(*plan_.buffers[number]); loaded.block) {
+        regions_[number] = loaded;
       } else if (bound_in_runs.count(number)) {
         lasting.push_back(number);
         needs_setup |= plan_.buffers[number]->role == "packed";
@@ -105,24 +98,19 @@ void Executable::load(const FindWeight& find_weight) {
       }
     }
   }
-  if (!needs_setup) passing.clear();
-  for (const std::vector<size_t>& numbers : {lasting, passing}) {  // apart, so that they share no block
-    std::vector<const Buffer*> buffers(numbers.size());
-    for (size_t n = 0; n < numbers.size(); ++n) buffers[n] = plan_.buffers[numbers[n]].get();
-    const std::vector<Region> loaded = session_.load(buffers, find_weight);
-    for (size_t n = 0; n < numbers.size(); ++n) regions_[numbers[n]] = loaded[n];
-  }
+  session_.load(plan_, lasting, regions_, find_weight);
+  if (needs_setup) session_.load(plan_, passing, regions_, find_weight);  // apart, so that they share no block
   pipelines_ = building.get();
 
   if (needs_setup) {
-    const BoundDispatches setup(session_.device, plan_, plan_.setup, pipelines_, regions_);
-    Recording recording(session_.device);
+    const BoundDispatches setup(device_, plan_, plan_.setup, pipelines_, regions_);
+    Recording recording(device_);
     for (size_t n = 0; n < plan_.setup.size(); ++n) setup.record(recording, n, Symbols(plan_.symbols.size()), {});
-    std::fill_n(fault_.host, fault_.size, 0);
+    std::fill_n(fault_.host(), fault_.size, 0);
     recording.run();
     check_fault();
   }
-  for (const size_t number : lasting) session_.keep(*plan_.buffers[number], regions_[number]);
+  for (const size_t number : lasting) session_.shared(*plan_.buffers[number]) = regions_[number];
   for (const size_t number : passing) regions_[number] = {};
 }
 
@@ -134,7 +122,7 @@ void Executable::place_outputs(Workspace& workspace) {
     const auto is_used = [&](const auto& measure) { return symbols_in(port->shape).count(measure->symbol); };
     if (std::any_of(plan_.measures.begin(), plan_.measures.end(), is_used)) continue;
     const Region& region = regions_[port->buffer];
-    if (region.is_on_device || region.size <= kLargestDirectOutput) continue;
+    if (region.block->is_on_device || region.size <= kLargestDirectOutput) continue;
     if (landings_.emplace(port->buffer, region).second) staged.push_back(port->buffer);
   }
   place(workspace, Placement::kDevice, staged);
@@ -142,10 +130,10 @@ void Executable::place_outputs(Workspace& workspace) {
 
 void Executable::create_images() {
   if (numbers_of("image").empty()) return;
-  Recording recording(session_.device);
+  Recording recording(device_);
   for (const size_t number : numbers_of("image")) {
-    regions_[number] = create_image(session_.device, plan_.buffers[number]->image);
-    recording.prepare(regions_[number]);
+    regions_[number].block = create_image(device_, plan_.buffers[number]->image);
+    recording.prepare(*regions_[number].block);
   }
   recording.run();
 }
@@ -153,7 +141,7 @@ void Executable::create_images() {
 Tensor Executable::view(const Port& port, const Symbols& symbols) const {
   const auto landing = landings_.find(port.buffer);
   const Region& region = landing == landings_.end() ? regions_[port.buffer] : landing->second;
-  Tensor tensor{dtype_named(port.dtype), evaluate(port.shape, symbols), region.host};
+  Tensor tensor{dtype_named(port.dtype), evaluate(port.shape, symbols), region.host()};
   check_file(tensor.bytes() <= region.size, "a tensor is larger than its buffer");
   return tensor;
 }
@@ -164,8 +152,8 @@ Script& Executable::script_for(const Symbols& symbols) {
   if (const auto found = scripts_.find(key); found != scripts_.end()) return *found->second;
   if (scripts_.size() == kRememberedSizes) scripts_.clear();
 
-  auto script = std::make_unique<Script>(session_.device, plan_, *bound_, symbols);
-  if (!landings_.empty()) script->ending().transfer_barrier();
+  auto script = std::make_unique<Script>(device_, plan_, *bound_, symbols);
+  if (!landings_.empty()) script->ending().order_all();
   for (const auto& port : plan_.outputs) {
     if (!landings_.count(port->buffer)) continue;
     script->ending().copy(regions_[port->buffer].part(0, view(*port, symbols).bytes()), landings_[port->buffer]);
@@ -184,8 +172,8 @@ std::vector<Tensor> Executable::run(const std::vector<Tensor>& inputs, Symbols s
   }
   Script& script = script_for(symbols);
   for (size_t n = 0; n < inputs.size(); ++n) copy_input(inputs[n], view(*plan_.inputs[n], symbols).data);
-  if (sizes_.host) std::copy(symbols.begin(), symbols.end(), sizes_.words());
-  std::fill_n(fault_.host, fault_.size, 0);
+  if (sizes_.block) std::copy(symbols.begin(), symbols.end(), sizes_.words());
+  std::fill_n(fault_.host(), fault_.size, 0);
 
   session_.state_version += plan_.changes_state;
   script.run(

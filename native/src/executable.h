@@ -18,18 +18,18 @@ class Executable {
 
  private:
   std::vector<size_t> numbers_of(const char* role) const;
-  void place(Workspace& workspace, Placement placement, const std::vector<size_t>& numbers);
+  Region place(Workspace& workspace, Placement placement, const std::vector<size_t>& numbers);
   void load(const FindWeight& find_weight);
   void place_outputs(Workspace& workspace);
   void create_images();
   Tensor view(const Port& port, const Symbols& symbols) const;
   Script& script_for(const Symbols& symbols);
-  int32_t fault_code() const { return fault_.host ? fault_.words()[0] : 0; }
+  int32_t fault_code() const { return fault_.block ? fault_.words()[0] : 0; }
   void check_fault() const;
 
   const Plan& plan_;
   Session& session_;
-  Scope scope_;
+  Device& device_;
   std::vector<Pipeline> pipelines_;
   std::vector<Region> regions_;        // what shaders see of each buffer
   std::map<size_t, Region> landings_;  // where the large outputs are copied for the host

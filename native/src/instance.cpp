@@ -1,7 +1,11 @@
 #include "instance.h"
 
+#include <cctype>
+#include <map>
+
 #ifdef _WIN32
 #include <windows.h>
+#undef MemoryBarrier  // Vulkan has a struct of that name
 #else
 #include <dlfcn.h>
 #endif
@@ -9,79 +13,74 @@
 namespace vkd {
 namespace {
 
+// Gives its vkGetInstanceProcAddr, or null.
+void* open_loader() {
 #ifdef _WIN32
-PFN_vkGetInstanceProcAddr open_loader() {
   const HMODULE library = LoadLibraryExW(L"vulkan-1.dll", nullptr, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
-  void* entry = library ? reinterpret_cast<void*>(GetProcAddress(library, "vkGetInstanceProcAddr")) : nullptr;
-  return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
-}
+  if (library) return reinterpret_cast<void*>(GetProcAddress(library, "vkGetInstanceProcAddr"));
 #else
 #ifdef __APPLE__
-constexpr const char* kLoaders[] = {"libvulkan.1.dylib", "libMoltenVK.dylib", "MoltenVK.framework/MoltenVK",
-                                    "/opt/homebrew/lib/libvulkan.1.dylib", "/usr/local/lib/libvulkan.1.dylib"};
+  constexpr const char* kLoaders[] = {"libvulkan.1.dylib", "libMoltenVK.dylib", "MoltenVK.framework/MoltenVK",
+                                      "/opt/homebrew/lib/libvulkan.1.dylib", "/usr/local/lib/libvulkan.1.dylib"};
 #else
-constexpr const char* kLoaders[] = {"libvulkan.so.1", "libvulkan.so"};
+  constexpr const char* kLoaders[] = {"libvulkan.so.1", "libvulkan.so"};
 #endif
-
-PFN_vkGetInstanceProcAddr open_loader() {
   for (const char* name : kLoaders) {
-    void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (library) return reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(library, "vkGetInstanceProcAddr"));
+    if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return dlsym(library, "vkGetInstanceProcAddr");
   }
+#endif
   return nullptr;
 }
-#endif
+
+std::string lower_case(std::string words) {
+  for (char& letter : words) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return words;
+}
+
+std::vector<vk::raii::PhysicalDevice> list_devices(const vk::raii::Instance& instance) {
+  try {
+    return instance.enumeratePhysicalDevices();
+  } catch (const vk::InitializationFailedError&) {  // which means that there are none
+    return {};
+  }
+}
 
 }  // namespace
 
-PFN_vkVoidFunction Instance::function(const char* name) const {
-  static const PFN_vkGetInstanceProcAddr find = open_loader();
-  if (!find) fail(VKD_NO_DEVICE, {"the Vulkan loader is not installed. ", kInstallDriver});
-  const PFN_vkVoidFunction found = find(handle, name);
-  if (!found) fail(VKD_NO_DEVICE, {"Vulkan lacks ", name, ". Update the system to one with Vulkan 1.1"});
-  return found;
-}
-
-#define VKD_FIND(name) reinterpret_cast<PFN_vk##name>(function("vk" #name))
-
-Instance::Instance() {
-  const std::set<std::string> offered = extension_names([&](uint32_t* count, VkExtensionProperties* items) {
-    check(VKD_FIND(EnumerateInstanceExtensionProperties)(nullptr, count, items), "start");
-  });
-  VkApplicationInfo application{VK_STRUCTURE_TYPE_APPLICATION_INFO};
-  application.apiVersion = VK_API_VERSION_1_1;
-  VkInstanceCreateInfo info{VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO};
-  info.pApplicationInfo = &application;
+vk::raii::Instance open_instance() {
+  static const auto loader = reinterpret_cast<PFN_vkGetInstanceProcAddr>(open_loader());
+  if (!loader) fail(VKD_NO_DEVICE, {"the Vulkan loader is not installed. ", kInstallDriver});
+  const vk::raii::Context context(loader);
+  if (!context.getDispatcher()->vkEnumerateInstanceVersion) {
+    fail(VKD_NO_DEVICE, {"the loader has only Vulkan 1.0. Update the system to one with Vulkan 1.1"});
+  }
+  const auto application = vk::ApplicationInfo().setApiVersion(VK_API_VERSION_1_1);
+  vk::InstanceCreateInfo info({}, &application);
   const char* portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;  // without it, MoltenVK is not listed
-  if (offered.count(portability)) {
-    info.flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
-    info.enabledExtensionCount = 1;
-    info.ppEnabledExtensionNames = &portability;
+  for (const vk::ExtensionProperties& offered : context.enumerateInstanceExtensionProperties()) {
+    if (std::string_view(offered.extensionName.data()) != portability) continue;
+    info.setFlags(vk::InstanceCreateFlagBits::eEnumeratePortabilityKHR).setPEnabledExtensionNames(portability);
   }
-  check(VKD_FIND(CreateInstance)(&info, nullptr, &handle), "start");
-  try {
-#define VKD_LOAD(name) name = VKD_FIND(name);
-    VKD_VULKAN_FUNCTIONS(VKD_LOAD)
-  } catch (...) {
-    if (DestroyInstance) DestroyInstance(handle, nullptr);
-    throw;
-  }
+  return context.createInstance(info);
 }
 
-void check(VkResult result, const char* action) {
-  if (result >= VK_SUCCESS) return;
-  const std::string problem = text({"Vulkan cannot ", action, ": "});
-  switch (result) {
-    case VK_ERROR_OUT_OF_HOST_MEMORY:
-    case VK_ERROR_OUT_OF_DEVICE_MEMORY:
-      fail(VKD_OUT_OF_MEMORY, {problem, "memory has run out. ", kSaveMemory});
-    case VK_ERROR_DEVICE_LOST:
-      fail(VKD_DEVICE_LOST, {problem, "the device was lost. Close the program, and open it again"});
-    case VK_ERROR_INCOMPATIBLE_DRIVER:
-      fail(VKD_NO_DEVICE, {problem, "there is no driver. ", kInstallDriver});
-    default:
-      fail(VKD_FAILED, {problem, "VkResult ", static_cast<int>(result), ". Update the driver, or exclude features"});
+vk::raii::PhysicalDevice pick_device(const vk::raii::Instance& instance, const std::string& wanted) {
+  using Kind = vk::PhysicalDeviceType;
+  constexpr Kind kBestFirst[] = {Kind::eDiscreteGpu, Kind::eIntegratedGpu, Kind::eVirtualGpu, Kind::eOther, Kind::eCpu};
+  std::multimap<const Kind*, vk::raii::PhysicalDevice> matches;
+  std::vector<std::string> listing;
+  for (vk::raii::PhysicalDevice& device : list_devices(instance)) {
+    const vk::PhysicalDeviceProperties properties = device.getProperties();
+    if (properties.apiVersion < VK_API_VERSION_1_1) continue;
+    if (wanted == text({listing.size()})) return std::move(device);
+    listing.push_back(text({listing.size(), ": ", properties.deviceName.data()}));
+    if (lower_case(properties.deviceName.data()).find(lower_case(wanted)) == std::string::npos) continue;
+    matches.emplace(std::find(std::begin(kBestFirst), std::end(kBestFirst), properties.deviceType), std::move(device));
   }
+  if (!matches.empty()) return std::move(matches.begin()->second);
+  if (listing.empty()) fail(VKD_NO_DEVICE, {"no device with Vulkan 1.1 was found. ", kInstallDriver});
+  fail(VKD_NO_DEVICE, {"there is no Vulkan device '", wanted,
+                       "'. Give the number or part of the name of one of: ", join(listing, "; ")});
 }
 
 }  // namespace vkd

@@ -1,33 +1,16 @@
 // The Vulkan loader, which is opened at run time, so that an app starts on a device that has none.
 #pragma once
 
+// Under a name of its own, since an app may link another version of Vulkan-Hpp.
+namespace vkd_vulkan {}
+namespace vk = vkd_vulkan;
+#define VULKAN_HPP_NAMESPACE vkd_vulkan
 #define VK_NO_PROTOTYPES
-#include <vulkan/vulkan_core.h>
-
-#include <set>
+#define VULKAN_HPP_ENABLE_DYNAMIC_LOADER_TOOL 0            // it knows fewer places to look
+#define VULKAN_HPP_ASSERT(condition) static_cast<void>(0)  // nothing may abort
+#include <vulkan/vulkan_raii.hpp>
 
 #include "error.h"
-
-// clang-format off
-#define VKD_VULKAN_FUNCTIONS(F) \
-  F(DestroyInstance) F(EnumeratePhysicalDevices) F(EnumerateDeviceExtensionProperties) \
-  F(GetPhysicalDeviceProperties) F(GetPhysicalDeviceProperties2) F(GetPhysicalDeviceFeatures2) \
-  F(GetPhysicalDeviceMemoryProperties) F(GetPhysicalDeviceQueueFamilyProperties) \
-  F(CreateDevice) F(DestroyDevice) F(GetDeviceQueue) F(QueueSubmit) F(QueueWaitIdle) \
-  F(CreateFence) F(DestroyFence) F(ResetFences) F(GetFenceStatus) F(WaitForFences) \
-  F(AllocateMemory) F(FreeMemory) F(MapMemory) \
-  F(CreateBuffer) F(DestroyBuffer) F(GetBufferMemoryRequirements) F(BindBufferMemory) \
-  F(CreateImage) F(DestroyImage) F(GetImageMemoryRequirements) F(BindImageMemory) \
-  F(CreateImageView) F(DestroyImageView) \
-  F(CreateShaderModule) F(DestroyShaderModule) F(CreateComputePipelines) F(DestroyPipeline) \
-  F(CreatePipelineLayout) F(DestroyPipelineLayout) \
-  F(CreatePipelineCache) F(DestroyPipelineCache) F(GetPipelineCacheData) \
-  F(CreateDescriptorSetLayout) F(DestroyDescriptorSetLayout) F(CreateDescriptorPool) F(DestroyDescriptorPool) \
-  F(AllocateDescriptorSets) F(UpdateDescriptorSets) \
-  F(CreateCommandPool) F(DestroyCommandPool) F(AllocateCommandBuffers) F(BeginCommandBuffer) F(EndCommandBuffer) \
-  F(CmdPipelineBarrier) F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatch) \
-  F(CmdCopyBuffer) F(CmdFillBuffer)
-// clang-format on
 
 namespace vkd {
 
@@ -36,39 +19,9 @@ constexpr char kInstallDriver[] =
 constexpr char kSaveMemory[] =
     "Close other programs, or export with precision=\"fp16\", quantized weights or smaller shapes";
 
-class Instance {
- public:
-  Instance();
-  ~Instance() { DestroyInstance(handle, nullptr); }
-  Instance(const Instance&) = delete;
-  Instance& operator=(const Instance&) = delete;
+vk::raii::Instance open_instance();
 
-  PFN_vkVoidFunction function(const char* name) const;
-
-  VkInstance handle = nullptr;
-#define VKD_DECLARE(name) PFN_vk##name name = nullptr;
-  VKD_VULKAN_FUNCTIONS(VKD_DECLARE)
-#undef VKD_DECLARE
-};
-
-void check(VkResult result, const char* action);
-
-// For the functions that are called once for a count, and again for the items.
-template <typename Item, typename Query>
-std::vector<Item> enumerate(const Query& query, const Item& blank = {}) {
-  uint32_t count = 0;
-  query(&count, nullptr);
-  std::vector<Item> items(count, blank);
-  if (count) query(&count, items.data());
-  items.resize(count);
-  return items;
-}
-
-template <typename Query>
-std::set<std::string> extension_names(const Query& query) {
-  std::set<std::string> names;
-  for (const auto& item : enumerate<VkExtensionProperties>(query)) names.insert(item.extensionName);
-  return names;
-}
+// `wanted` is a device's number or part of its name. If it is empty, the most capable kind is taken.
+vk::raii::PhysicalDevice pick_device(const vk::raii::Instance& instance, const std::string& wanted);
 
 }  // namespace vkd

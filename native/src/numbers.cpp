@@ -3,9 +3,7 @@
 #include <cmath>
 #include <map>
 
-#include "error.h"
 #include "sizes.h"
-#include "tables.h"
 
 namespace vkd {
 namespace {
@@ -20,16 +18,16 @@ void require(bool is_computable, const char* problem) {
   if (!is_computable) fail(VKD_BAD_ARGUMENT, {"the model cannot compute with these inputs: ", problem});
 }
 
-Tensor whole(double value) {
+int64_t whole(double value) {
   require(std::fabs(value) < kBeyondIntegers, "an integer overflows");
-  return number(static_cast<int64_t>(value));
+  return static_cast<int64_t>(value);
 }
 
 // Refuses what Python's integers would hold, and 64 bits do not.
 template <typename Number, typename Operation>
-Tensor checked(Number a, Number b, Operation operation) {
+Number checked(Number a, Number b, Operation operation) {
   if (std::is_integral_v<Number>) whole(operation(static_cast<double>(a), static_cast<double>(b)) * (1 + 0x1p-50));
-  return number(operation(a, b));
+  return operation(a, b);
 }
 
 template <typename Number>
@@ -45,40 +43,6 @@ double modulo(double a, double b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 double quotient(double a, double b) { return std::round((a - modulo(a, b)) / b); }
-
-// An operator with one operand ignores the second.
-template <typename Number>
-const auto& arithmetic() {
-  static const std::map<std::string, Tensor (*)(Number, Number)> operators = {
-      {"add", [](Number a, Number b) { return checked(a, b, std::plus()); }},
-      {"sub", [](Number a, Number b) { return checked(a, b, std::minus()); }},
-      {"mul", [](Number a, Number b) { return checked(a, b, std::multiplies()); }},
-      {"neg", [](Number a, Number) { return checked(a, Number{-1}, std::multiplies()); }},
-      {"floordiv", [](Number a, Number b) { return number(quotient(a, b)); }},
-      {"truediv", [](Number a, Number b) { return number(static_cast<double>(a) / divisor(b)); }},
-      {"mod", [](Number a, Number b) { return number(modulo(a, b)); }},
-      {"eq", [](Number a, Number b) { return number(a == b); }},
-      {"lt", [](Number a, Number b) { return number(a < b); }},
-      {"le", [](Number a, Number b) { return number(a <= b); }},
-      {"gt", [](Number a, Number b) { return number(a > b); }},
-      {"ge", [](Number a, Number b) { return number(a >= b); }},
-      {"sym_max", [](Number a, Number b) { return number(std::max(a, b)); }},
-      {"sym_min", [](Number a, Number b) { return number(std::min(a, b)); }},
-      {"sym_float", [](Number a, Number) { return number(static_cast<double>(a)); }},
-      {"ceil", [](Number a, Number) { return whole(std::ceil(a)); }},
-      {"trunc", [](Number a, Number) { return whole(std::trunc(a)); }},
-      {"round", [](Number a, Number) { return whole(std::nearbyint(a)); }},
-  };
-  return operators;
-}
-
-// "add" for "executorch_prim::add.Scalar".
-std::string arithmetic_name(const std::string& name) {
-  for (const auto& [short_name, function] : arithmetic<double>()) {
-    if (name == "executorch_prim::" + short_name + ".Scalar") return short_name;
-  }
-  return "";
-}
 
 double from_half(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -114,28 +78,52 @@ Number value_of(const Tensor& x) {
   return static_cast<Number>(x.dtype == VKD_BOOL ? x.first<uint8_t>() : x.first<int64_t>());
 }
 
-}  // namespace
-
-bool is_number_operator(const std::string& name) {
-  return name == "aten::_local_scalar_dense" || name == "aten::sym_size.int" || name == "aten::sym_numel" ||
-         !arithmetic_name(name).empty();
+// The operands are floats if either is, and else integers.
+template <typename Operation>
+NumberOperator arithmetic(Operation operation) {
+  return [operation](const Tensor& first, const Tensor& last) {
+    const Tensor a = item(first), b = item(last);
+    const bool is_real = a.dtype == VKD_FLOAT64 || b.dtype == VKD_FLOAT64;
+    return is_real ? number(operation(value_of<double>(a), value_of<double>(b)))
+                   : number(operation(value_of<int64_t>(a), value_of<int64_t>(b)));
+  };
 }
 
-Tensor compute_number(const std::string& name, const std::vector<Tensor>& operands) {
-  const Tensor& first = operands.front();
-  if (name == "aten::_local_scalar_dense") return item(first);
-  if (name == "aten::sym_numel") return number(static_cast<int64_t>(Tensor{VKD_UINT8, first.shape}.bytes()));
-  const Tensor b = item(operands.back());
-  if (name == "aten::sym_size.int") {
-    check_file(b.dtype == VKD_INT64, "an axis is not an integer");
-    const auto axis = b.first<int64_t>();
-    return number(item_at(first.shape, axis < 0 ? axis + static_cast<int64_t>(first.shape.size()) : axis));
-  }
-  const Tensor a = item(first);
-  if (a.dtype == VKD_FLOAT64 || b.dtype == VKD_FLOAT64) {
-    return arithmetic<double>().at(arithmetic_name(name))(value_of<double>(a), value_of<double>(b));
-  }
-  return arithmetic<int64_t>().at(arithmetic_name(name))(value_of<int64_t>(a), value_of<int64_t>(b));
+Tensor size_along(const Tensor& x, const Tensor& given_axis) {
+  check_file(item(given_axis).dtype == VKD_INT64, "an axis is not an integer");
+  const auto axis = item(given_axis).first<int64_t>();
+  return number(item_at(x.shape, axis < 0 ? axis + static_cast<int64_t>(x.shape.size()) : axis));
+}
+
+Tensor count_elements(const Tensor& x) { return number(static_cast<int64_t>(Tensor{VKD_UINT8, x.shape}.bytes())); }
+
+}  // namespace
+
+NumberOperator find_number_operator(const std::string& name) {
+  static const std::map<std::string, NumberOperator> operators = {
+      {"aten::_local_scalar_dense", [](const Tensor& x, const Tensor&) { return item(x); }},
+      {"aten::sym_numel", [](const Tensor& x, const Tensor&) { return count_elements(x); }},
+      {"aten::sym_size.int", size_along},
+      {"executorch_prim::add.Scalar", arithmetic([](auto a, auto b) { return checked(a, b, std::plus()); })},
+      {"executorch_prim::sub.Scalar", arithmetic([](auto a, auto b) { return checked(a, b, std::minus()); })},
+      {"executorch_prim::mul.Scalar", arithmetic([](auto a, auto b) { return checked(a, b, std::multiplies()); })},
+      {"executorch_prim::neg.Scalar", arithmetic([](auto a, auto) { return checked(a, {-1}, std::multiplies()); })},
+      {"executorch_prim::floordiv.Scalar", arithmetic([](auto a, auto b) { return quotient(a, b); })},
+      {"executorch_prim::truediv.Scalar", arithmetic([](double a, double b) { return a / divisor(b); })},
+      {"executorch_prim::mod.Scalar", arithmetic([](auto a, auto b) { return modulo(a, b); })},
+      {"executorch_prim::eq.Scalar", arithmetic(std::equal_to())},
+      {"executorch_prim::lt.Scalar", arithmetic(std::less())},
+      {"executorch_prim::le.Scalar", arithmetic(std::less_equal())},
+      {"executorch_prim::gt.Scalar", arithmetic(std::greater())},
+      {"executorch_prim::ge.Scalar", arithmetic(std::greater_equal())},
+      {"executorch_prim::sym_max.Scalar", arithmetic([](auto a, auto b) { return std::max(a, b); })},
+      {"executorch_prim::sym_min.Scalar", arithmetic([](auto a, auto b) { return std::min(a, b); })},
+      {"executorch_prim::sym_float.Scalar", arithmetic([](double a, double) { return a; })},
+      {"executorch_prim::ceil.Scalar", arithmetic([](double a, double) { return whole(std::ceil(a)); })},
+      {"executorch_prim::trunc.Scalar", arithmetic([](double a, double) { return whole(std::trunc(a)); })},
+      {"executorch_prim::round.Scalar", arithmetic([](double a, double) { return whole(std::nearbyint(a)); })},
+  };
+  return operators.count(name) ? operators.at(name) : nullptr;
 }
 
 }  // namespace vkd

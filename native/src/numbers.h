@@ -5,7 +5,10 @@
 
 namespace vkd {
 
-bool is_number_operator(const std::string& name);
-Tensor compute_number(const std::string& name, const std::vector<Tensor>& operands);
+// An operator with one operand gets it twice.
+using NumberOperator = std::function<Tensor(const Tensor& first, const Tensor& last)>;
+
+// It is empty if there is none of that name.
+NumberOperator find_number_operator(const std::string& name);
 
 }  // namespace vkd

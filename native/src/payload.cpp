@@ -70,9 +70,7 @@ void add_shared_shaders(const Payload& payload, const StoredPlans& entry, const 
 }  // namespace
 
 ChosenPlans choose_plans(const Data& stored, const Target& device) {
-  const auto bytes = without_checksum(stored.bytes());
-  check_file(bytes.has_value(), "the checksum of a graph is wrong");
-  const auto payload = unpack<Payload>(*bytes, "VKDB");
+  const auto payload = unpack<Payload>(without_checksum(stored.bytes(), "a graph"), "VKDB");
   check_version("payload", payload.version, kPayloadVersion);
 
   const StoredPlans* best = nullptr;
@@ -83,7 +81,7 @@ ChosenPlans choose_plans(const Data& stored, const Target& device) {
     std::set<std::string> missing;
     for (const auto& plan : plans) missing.merge(device.lacks(needs_of(*plan)));
     if (!missing.empty()) {
-      reasons.push_back(text({"'", entry->target, "' needs ", join({missing.begin(), missing.end()}, " and ")}));
+      reasons.push_back(text({"'", entry->target, "' needs ", join(missing, " and ")}));
     } else if (!best ||
                merit(*entry, needs_of(*plans.back()), device) > merit(*best, needs_of(*best_plans.back()), device)) {
       best = entry.get();

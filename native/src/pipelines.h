@@ -7,19 +7,19 @@
 namespace vkd {
 
 struct Pipeline {
-  VkPipeline handle{};
-  VkPipelineLayout layout{};
-  VkDescriptorSetLayout set_layout{};
+  vk::raii::DescriptorSetLayout set_layout = nullptr;
+  vk::raii::PipelineLayout layout = nullptr;
+  vk::raii::Pipeline handle = nullptr;
 };
 
 // By a letter of Shader::bindings.
-inline VkDescriptorType descriptor_type(char kind) {
-  if (kind == 'b') return VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
-  return kind == 's' ? VK_DESCRIPTOR_TYPE_SAMPLED_IMAGE : VK_DESCRIPTOR_TYPE_STORAGE_IMAGE;
+inline vk::DescriptorType descriptor_type(char kind) {
+  if (kind == 'b') return vk::DescriptorType::eStorageBuffer;
+  return kind == 's' ? vk::DescriptorType::eSampledImage : vk::DescriptorType::eStorageImage;
 }
 
 // One for each of the plan's shaders. A cache that cannot be read or written only costs time.
-std::vector<Pipeline> build_pipelines(Scope& scope, const Plan& plan, const Target& target,
+std::vector<Pipeline> build_pipelines(const Device& device, const Plan& plan, const Target& target,
                                       const std::string& cache_folder);
 
 }  // namespace vkd

@@ -9,7 +9,6 @@
 
 namespace vkd {
 
-using Alternative = vkdelegate::plan::AlternativeT;
 using Buffer = vkdelegate::plan::BufferT;
 using Dispatch = vkdelegate::plan::DispatchT;
 using Plan = vkdelegate::plan::PlanT;

@@ -1,9 +1,7 @@
 #include "program_file.h"
 
-#include <algorithm>
 #include <set>
 
-#include "numbers.h"
 #include "sha256.h"
 #include "tables.h"
 
@@ -20,6 +18,10 @@ namespace pte = vkdelegate::pte;
 constexpr uint64_t kIdentifier = 4, kHeaderMark = 8, kPteSegmentBase = 24, kPtdSegmentBase = 32;
 constexpr uint32_t kAppendixVersion = 1;
 
+uint64_t number_at(const Data& data, uint64_t offset) {
+  return flatbuffers::ReadScalar<uint64_t>(data.part(offset, sizeof(uint64_t)).bytes().data());
+}
+
 std::vector<Data> segments_in(const Data& body, const Tables<pte::SegmentT>& places) {
   std::vector<Data> segments;
   for (const auto& place : places) segments.push_back(body.part(place->offset, place->size));
@@ -35,9 +37,8 @@ void check_appendix(const Bytes& program, const Data& trailing) {
   const std::string magic("\x89VKDA\r\n\0", 8);
   if (!trailing.size() || !trailing.has_at(0, magic.substr(0, std::min<uint64_t>(trailing.size(), magic.size()))))
     return;
-  const auto bytes = without_checksum(trailing.from(magic.size()).bytes());
-  check_file(bytes.has_value(), "the checksum at its end is wrong");
-  const auto appendix = unpack<vkdelegate::appendix::AppendixT>(*bytes, "VKDA");
+  const Bytes bytes = without_checksum(trailing.from(magic.size()).bytes(), "its appendix");
+  const auto appendix = unpack<vkdelegate::appendix::AppendixT>(bytes, "VKDA");
   check_version("appendix", appendix.version, kAppendixVersion);
   const Digest digest = sha256(program);
   check_file(appendix.program_digest == hex(sha256({digest.begin(), digest.end()})),
@@ -60,7 +61,7 @@ struct MethodReader {
       for (const auto& instruction : chain->instructions) read_action(instruction->action);
     }
     if (!foreign.empty()) {
-      fail(VKD_UNSUPPORTED, {"'", method.name, "' also needs ", join({foreign.begin(), foreign.end()}, ", "),
+      fail(VKD_UNSUPPORTED, {"'", method.name, "' also needs ", join(foreign, ", "),
                              ". Run it in ExecuTorch's runtime, linked with vkdelegate::executorch"});
     }
     // ExecuTorch lists the mutated inputs before the model's own results.
@@ -89,9 +90,9 @@ struct MethodReader {
 
   void read_kernel_call(const pte::OperatorT& callee, const std::vector<int32_t>& arguments) {
     const std::string name = callee.overload.empty() ? callee.name : callee.name + "." + callee.overload;
-    if (is_number_operator(name)) {
+    if (const NumberOperator compute = find_number_operator(name)) {
       check_file(arguments.size() >= 2, "an operator lacks arguments");
-      method.steps.push_back({name, {}, arguments});
+      method.steps.push_back({compute, {}, arguments});
     } else if (name != "aten::copy_") {
       foreign.insert(name);
     } else if (std::count(method.inputs.begin(), method.inputs.end(), item_at(arguments, 0))) {
@@ -113,7 +114,7 @@ struct MethodReader {
     const uint32_t index = callee.payload->index;
     const Data payload = callee.payload->is_segment ? item_at(segments, index)
                                                     : Data::of_bytes(item_at(program.inline_payloads, index)->data);
-    method.steps.push_back({"", payload, arguments});
+    method.steps.push_back({nullptr, payload, arguments});
   }
 
   Slot read_slot(const pte::ContentUnion& content) const {
@@ -159,7 +160,7 @@ NamedData read_ptd(const Data& data) {
   if (!data.has_at(kIdentifier, "FT") || !data.has_at(kHeaderMark, "FH")) {
     fail(VKD_BAD_FILE, {"what was given as weights is not a .ptd file. Name the one that the export wrote"});
   }
-  const auto base = data.number_at<uint64_t>(kPtdSegmentBase);
+  const auto base = number_at(data, kPtdSegmentBase);
   const auto root = unpack<pte::ExternalDataT>(data.part(0, base).bytes(), nullptr);
   NamedData named_data;
   add_named(root.named, segments_in(data.from(base), root.segments), named_data);
@@ -173,7 +174,7 @@ ProgramFile read_pte(const Data& data, NamedData external) {
   if (!data.has_at(kIdentifier, "ET12")) {
     fail(VKD_BAD_FILE, {"the file is damaged, or has another format than ET12. Export it with ExecuTorch 1.5 or 1.6"});
   }
-  const uint64_t base = data.has_at(kHeaderMark, "eh") ? data.number_at<uint64_t>(kPteSegmentBase) : 0;
+  const uint64_t base = data.has_at(kHeaderMark, "eh") ? number_at(data, kPteSegmentBase) : 0;
   const Bytes tables = data.part(0, base ? base : data.size()).bytes();
   const auto program = unpack<pte::ProgramT>(tables, nullptr);
   const std::vector<Data> segments = segments_in(data.from(base), program.segments);

@@ -1,9 +1,10 @@
 // Reads an ExecuTorch program whose work is all this delegate's, as serialization/pte.py does.
 #pragma once
 
+#include <algorithm>
 #include <map>
 
-#include "tensor.h"
+#include "numbers.h"
 
 namespace vkd {
 
@@ -18,7 +19,7 @@ struct Slot {
 
 // A call of this delegate, or else of an operator on numbers.
 struct Step {
-  std::string number_operator;
+  NumberOperator compute;  // empty for a call
   Data payload;
   std::vector<int32_t> arguments;  // the slots of the inputs, and then of the results
 };
@@ -30,6 +31,8 @@ struct MethodSource {
   std::vector<int32_t> outputs;
   std::vector<Step> steps;
   std::map<int32_t, int32_t> writes;  // from the slot of each input that it mutates to that of the new value
+
+  bool returns(int32_t slot) const { return std::count(outputs.begin(), outputs.end(), slot) != 0; }
 };
 
 struct ProgramFile {

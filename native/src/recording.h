@@ -1,6 +1,8 @@
 // Command buffers that are recorded once and submitted many times.
 #pragma once
 
+#include <chrono>
+
 #include "pipelines.h"
 #include "regions.h"
 
@@ -9,35 +11,106 @@ namespace vkd {
 // A sequence of submissions. Each begins by waiting for all earlier work of the queue.
 class Recording {
  public:
-  explicit Recording(const std::shared_ptr<Device>& device);
+  explicit Recording(Device& device) : device_(device) { begin(); }
 
-  void barrier();           // orders dispatches
-  void transfer_barrier();  // orders dispatches and copies
-  void prepare(const Region& image);
-  void copy(const Region& source, const Region& target);
-  void clear(const Region& target);
+  void order_dispatches() { order(kCompute, Access::eShaderWrite, kCompute, kShaderAccess); }
+  void order_all() { order(kAllStages, kAllWrites, kAllStages, kAllWrites | kShaderAccess | Access::eTransferRead); }
+
+  void prepare(const Block& image) {
+    vk::ImageMemoryBarrier change({}, kShaderAccess, vk::ImageLayout::eUndefined, vk::ImageLayout::eGeneral);
+    change.setImage(*image.image).setSubresourceRange(kWholeImage);
+    commands().pipelineBarrier(kCompute, kCompute, {}, {}, {}, change);
+  }
+
+  void copy(const Region& source, const Region& target) {
+    const vk::BufferCopy span(source.offset, target.offset, source.size);
+    if (span.size) commands().copyBuffer(*source.block->buffer, *target.block->buffer, span);
+  }
+
+  // In whole words, for which every allocated region has room.
+  void clear(const Region& target) {
+    if (target.size) commands().fillBuffer(*target.block->buffer, target.offset, (target.size + 3) / 4 * 4, 0);
+  }
+
   // `work` is its count of operations. It starts a new submission if this one would be too long for a watchdog.
-  void dispatch(const Pipeline& pipeline, VkDescriptorSet set, const std::vector<int32_t>& pushed, uint32_t groups,
-                double work);
+  void dispatch(const Pipeline& pipeline, vk::DescriptorSet set, const std::vector<int32_t>& pushed, uint32_t groups,
+                double work) {
+    if (work_ > 0 && work_ + work > device_.target.family.work_per_submission) {
+      commands().end();
+      begin();
+    }
+    work_ += work;
+    commands().bindPipeline(vk::PipelineBindPoint::eCompute, *pipeline.handle);
+    commands().bindDescriptorSets(vk::PipelineBindPoint::eCompute, *pipeline.layout, 0, set, {});
+    commands().pushConstants<int32_t>(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, 0, pushed);
+    commands().dispatch(groups, 1, 1);
+  }
 
   // Ends it if it is still open, submits it, and waits.
-  void run();
+  void run() {
+    device_.check_not_lost();
+    if (is_open_) {
+      order(kAllStages, kAllWrites, vk::PipelineStageFlagBits::eHost, Access::eHostRead);
+      commands().end();
+      is_open_ = false;
+    }
+    try {
+      submit();
+      wait();
+    } catch (const std::exception& error) {
+      if (dynamic_cast<const vk::DeviceLostError*>(&error)) device_.is_lost = true;
+      const std::lock_guard lock(device_.queue_mutex);
+      device_.queue.waitIdle();  // the caller may now free what earlier submissions use
+      throw;
+    }
+  }
 
  private:
-  void begin();
-  void end();
-  void order(VkPipelineStageFlags before, VkAccessFlags writes, VkPipelineStageFlags after, VkAccessFlags accesses);
-  VkResult submit();
-  VkResult wait();
+  using Access = vk::AccessFlagBits;
+  static constexpr vk::PipelineStageFlags kCompute = vk::PipelineStageFlagBits::eComputeShader;
+  static constexpr vk::PipelineStageFlags kAllStages = kCompute | vk::PipelineStageFlagBits::eTransfer;
+  static constexpr vk::AccessFlags kShaderAccess = Access::eShaderRead | Access::eShaderWrite;
+  static constexpr vk::AccessFlags kAllWrites = Access::eShaderWrite | Access::eTransferWrite;
+  // Sleeping on a fence adds tens of microseconds, which only a short run notices.
+  static constexpr std::chrono::milliseconds kPollTime{20};
 
-  Scope scope_;
+  const vk::raii::CommandBuffer& commands() const { return submissions_.back(); }
+
+  void begin() {
+    const vk::CommandBufferAllocateInfo one(*pool_, vk::CommandBufferLevel::ePrimary, 1);
+    submissions_.push_back(std::move(device_.handle.allocateCommandBuffers(one)[0]));
+    commands().begin({});
+    work_ = 0;
+    order_all();
+  }
+
+  void order(vk::PipelineStageFlags before, vk::AccessFlags writes, vk::PipelineStageFlags after,
+             vk::AccessFlags uses) {
+    commands().pipelineBarrier(before, after, {}, vk::MemoryBarrier(writes, uses), {}, {});
+  }
+
+  void submit() {
+    const std::lock_guard lock(device_.queue_mutex);
+    device_.handle.resetFences(*fence_);
+    for (const vk::raii::CommandBuffer& one : submissions_) {
+      device_.queue.submit(vk::SubmitInfo().setCommandBuffers(*one), &one == &commands() ? *fence_ : vk::Fence());
+    }
+  }
+
+  void wait() {
+    const auto deadline = std::chrono::steady_clock::now() + kPollTime;
+    while (!device_.is_software() && std::chrono::steady_clock::now() < deadline) {
+      if (fence_.getStatus() == vk::Result::eSuccess) return;
+    }
+    while (device_.handle.waitForFences(*fence_, VK_TRUE, UINT64_MAX) == vk::Result::eTimeout) continue;
+  }
+
   Device& device_;
-  const Instance& vk_;
-  VkCommandPool pool_{};
-  VkFence fence_{};
-  std::vector<VkCommandBuffer> submissions_;
-  VkCommandBuffer commands_ = nullptr;  // the one that is open
-  double work_ = 0;
+  vk::raii::CommandPool pool_{device_.handle, vk::CommandPoolCreateInfo({}, device_.queue_family)};
+  vk::raii::Fence fence_{device_.handle, vk::FenceCreateInfo()};
+  std::vector<vk::raii::CommandBuffer> submissions_;
+  bool is_open_ = true;
+  double work_ = 0;  // in the last submission
 };
 
 }  // namespace vkd

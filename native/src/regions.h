@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.h"
+#include "plan.h"
 
 namespace vkd {
 
@@ -11,30 +12,33 @@ enum class Placement {
   kHost,        // mapped, and cached if it can be: reading uncached memory is about ten times slower
 };
 
-// Part of a buffer, or else a whole image. The memory lasts while any region of it does.
-struct Region {
-  std::shared_ptr<Scope> owner;
-  VkBuffer buffer{};
-  uint64_t offset = 0;
-  uint64_t size = 0;
+// One allocation, which holds a buffer or else an image.
+struct Block {
+  vk::raii::DeviceMemory memory = nullptr;
+  vk::raii::Buffer buffer = nullptr;
+  vk::raii::Image image = nullptr;
+  vk::raii::ImageView view = nullptr;
   uint8_t* host = nullptr;  // its bytes, if they are mapped
   bool is_on_device = false;
-  VkImage image{};
-  VkImageView view{};
-
-  int32_t* words() const { return reinterpret_cast<int32_t*>(host); }
-  Region part(uint64_t start, uint64_t length) const {
-    return {owner, buffer, offset + start, length, host ? host + start : nullptr, is_on_device};
-  }
 };
 
-constexpr VkImageSubresourceRange kWholeImage = {VK_IMAGE_ASPECT_COLOR_BIT, 0, 1, 0, 1};
+// Part of a buffer, or else a whole image. The block lasts while any region of it does.
+struct Region {
+  uint64_t size = 0;
+  std::shared_ptr<Block> block;
+  uint64_t offset = 0;
 
-// One region for each size. They share a few large blocks, since a device may allow only 4,096 allocations.
-std::vector<Region> allocate(const std::shared_ptr<Device>& device, const std::vector<uint64_t>& sizes,
-                             Placement placement);
+  uint8_t* host() const { return block && block->host ? block->host + offset : nullptr; }
+  int32_t* words() const { return reinterpret_cast<int32_t*>(host()); }
+  Region part(uint64_t start, uint64_t length) const { return {length, block, offset + start}; }
+};
+
+constexpr vk::ImageSubresourceRange kWholeImage(vk::ImageAspectFlagBits::eColor, 0, 1, 0, 1);
+
+// Gives each the memory for its size. They share a few large blocks, since a device may allow only 4,096 allocations.
+void allocate(const Device& device, const std::vector<Region*>& regions, Placement placement);
 
 // `shape` is the words in a texel, then width, height and depth. Call Recording::prepare before its use.
-Region create_image(const std::shared_ptr<Device>& device, const std::vector<uint32_t>& shape);
+std::shared_ptr<Block> create_image(const Device& device, const std::vector<uint32_t>& shape);
 
 }  // namespace vkd

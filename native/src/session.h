@@ -1,9 +1,6 @@
 // What the delegate calls of one program share: a device, weights and state.
 #pragma once
 
-#include <map>
-
-#include "plan.h"
 #include "regions.h"
 
 namespace vkd {
@@ -16,12 +13,10 @@ class Session {
  public:
   explicit Session(const vkd_options& options);
 
-  // The region of a weight, packed weight or state that an earlier plan has loaded, or null.
-  const Region* find(const Buffer& buffer) const;
-  // New regions, which are filled if the file has their data.
-  std::vector<Region> load(const std::vector<const Buffer*>& buffers, const FindWeight& find_weight);
-  // Offers a region to later plans, once it holds all that it should.
-  void keep(const Buffer& buffer, const Region& region);
+  // Where plans share a weight, a packed weight or a state. It has no block until one has loaded all of it.
+  Region& shared(const Buffer& buffer) { return regions_[{buffer.role, buffer.size, buffer.key, buffer.name}]; }
+  // Allocates the regions of these of the plan's buffers, and fills those whose data the file has.
+  void load(const Plan& plan, std::vector<size_t> numbers, std::vector<Region>& regions, const FindWeight& find_weight);
 
   // Around a run. One that fails after a change has left state that no sequence of whole runs gives.
   void change_whole_or_spoil(const std::function<void()>& run);
@@ -34,10 +29,7 @@ class Session {
   uint64_t state_version = 0;  // rises whenever the state may have changed
 
  private:
-  using Name = std::tuple<std::string, uint64_t, std::string, std::string>;
-  static Name name_of(const Buffer& buffer) { return {buffer.role, buffer.size, buffer.key, buffer.name}; }
-
-  std::map<Name, Region> regions_;
+  std::map<std::tuple<std::string, uint64_t, std::string, std::string>, Region> regions_;
   std::map<std::string, Data> starts_;  // of states, by their keys. One that is all zeros is empty
   bool is_spoiled_ = false;
 };

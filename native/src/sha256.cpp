@@ -160,13 +160,13 @@ Bytes with_checksum(Bytes bytes) {
   return bytes;
 }
 
-std::optional<Bytes> without_checksum(Bytes stored) {
-  Digest checksum{};
-  if (stored.size() < checksum.size()) return std::nullopt;
-  const size_t size = stored.size() - checksum.size();
-  std::copy_n(stored.data() + size, checksum.size(), checksum.begin());
+Bytes without_checksum(Bytes stored, const char* what) {
+  const size_t size = stored.size() - std::min(stored.size(), sizeof(Digest));
+  const Digest checksum = Sha256().add(stored.data(), size).finish();
+  if (!std::equal(checksum.begin(), checksum.end(), stored.data() + size, stored.data() + stored.size())) {
+    damaged(text({"the checksum of ", what, " is wrong"}));
+  }
   stored.resize(size);
-  if (sha256(stored) != checksum) return std::nullopt;
   return stored;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
 
 #include "data.h"
 
@@ -25,8 +24,8 @@ class Sha256 {
 Digest sha256(const Bytes& bytes);
 std::string hex(const Digest& digest);
 
-// As in serialization/files.py. There is nothing without the checksum if that is wrong.
+// As in serialization/files.py. `what` names the contents, for the failure if their checksum is wrong.
 Bytes with_checksum(Bytes bytes);
-std::optional<Bytes> without_checksum(Bytes stored);
+Bytes without_checksum(Bytes stored, const char* what);
 
 }  // namespace vkd

@@ -79,12 +79,10 @@ struct Solver {
 std::string mismatch(const Plan& plan, const Port& port, const Tensor& input) {
   if (!port.equals.empty() && input.dtype == VKD_INT64 && input.shape.empty()) {
     const auto [low, high] = bounds_of(port.equals, plan);
-    return text(
-        {"input '", port.name, "' must be an integer in ", low[0], "..", high[0], ", but is ", input.first<int64_t>()});
+    return wrong_input(port.name, text({"an integer in ", low[0], "..", high[0]}), input.first<int64_t>());
   }
   const auto [low, high] = bounds_of(port.shape, plan);
-  return text(
-      {"input '", port.name, "' must be ", describe(dtype_named(port.dtype), low, high), ", but is ", describe(input)});
+  return wrong_input(port.name, describe(dtype_named(port.dtype), low, high), describe(input));
 }
 
 }  // namespace

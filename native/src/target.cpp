@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <sstream>
 
 #include "error.h"
 
@@ -24,9 +26,10 @@ struct Drivers {
   }
 };
 
+template <typename Verdict>
 struct Rule {
   Drivers drivers;
-  const char* verdict;
+  Verdict verdict;
 };
 
 #include "gpu_tables.inc"
@@ -38,19 +41,11 @@ std::string quoted(std::string words) {
   return '"' + words + '"';
 }
 
-std::string listed(const std::vector<uint32_t>& numbers) {
-  std::vector<std::string> items(numbers.size());
-  for (size_t n = 0; n < numbers.size(); ++n) items[n] = text({numbers[n]});
-  return "[" + join(items, ", ") + "]";
-}
-
 }  // namespace
 
 GpuFamily Identity::family() const {
-  const auto applies = [&](const Rule& rule) { return rule.drivers.include(*this); };
-  const std::string name = std::find_if(std::begin(kFamilyRules), std::end(kFamilyRules), applies)->verdict;
-  const auto is_named = [&](const GpuFamily& row) { return name == row.name; };
-  GpuFamily family = *std::find_if(std::begin(kGpuFamilies), std::end(kGpuFamilies), is_named);
+  const auto applies = [&](const auto& rule) { return rule.drivers.include(*this); };
+  GpuFamily family = std::find_if(std::begin(kFamilyRules), std::end(kFamilyRules), applies)->verdict;
   if (is_discrete) {
     family.compute_units = kDiscreteComputeUnits;
     family.work_per_submission = kDiscreteWorkPerSubmission;
@@ -60,18 +55,17 @@ GpuFamily Identity::family() const {
 
 std::set<std::string> Identity::false_claims() const {
   std::set<std::string> features;
-  for (const Rule& rule : kFalseClaims) {
+  for (const auto& rule : kFalseClaims) {
     if (rule.drivers.include(*this)) features.insert(rule.verdict);
   }
   return features;
 }
 
 Target Target::without(const std::set<std::string>& excluded) const {
-  const std::vector<std::string> known(std::begin(kFeatures), std::end(kFeatures));
   Target rest = *this;
   for (const std::string& feature : excluded) {
-    if (!std::count(known.begin(), known.end(), feature)) {
-      fail(VKD_BAD_ARGUMENT, {"cannot exclude '", feature, "'. The features are: ", join(known, ", ")});
+    if (!std::count(std::begin(kFeatures), std::end(kFeatures), feature)) {
+      fail(VKD_BAD_ARGUMENT, {"cannot exclude '", feature, "'. The features are: ", join(kFeatures, ", ")});
     }
     rest.features.erase(feature);
   }
@@ -93,7 +87,7 @@ std::set<std::string> Target::lacks(const Target& needs) const {
     missing.insert(text({"subgroups of ", needs.subgroup_size, " threads"}));
   }
   if (needs.has("cooperative_matrix") && needs.matrix_shape != matrix_shape) {
-    missing.insert("matrices of shape " + listed(needs.matrix_shape));
+    missing.insert("matrices of shape [" + join(needs.matrix_shape, ", ") + "]");
   }
   if (needs.family.rounds_half_to_even && !family.rounds_half_to_even) {
     missing.insert("conversions to half that round to even");
@@ -111,7 +105,7 @@ std::string Target::json(const std::string& device_name) const {
   add("features", "[" + join(offered, ", ") + "]");
   for (size_t n = 0; n < limits.size(); ++n) add(kLimits[n], limits[n]);
   add("subgroup_size", subgroup_size);
-  add("matrix_shape", listed(matrix_shape));
+  add("matrix_shape", "[" + join(matrix_shape, ", ") + "]");
   add("rounds_half_to_even", family.rounds_half_to_even ? "true" : "false");
   add("compute_units", family.compute_units);
   add("register_tile_threads", family.register_tile_threads);
@@ -122,14 +116,10 @@ std::string Target::json(const std::string& device_name) const {
       {"{\n  \"device\": ", quoted(device_name), ",\n  \"target\": {\n    ", join(fields, ",\n    "), "\n  }\n}"});
 }
 
-std::set<std::string> feature_names(const std::string& list) {
-  std::set<std::string> names;
-  for (size_t start = 0; start < list.size();) {
-    const size_t end = std::min(list.find_first_of(" ,", start), list.size());
-    if (end > start) names.insert(list.substr(start, end - start));
-    start = end + 1;
-  }
-  return names;
+std::set<std::string> feature_names(std::string list) {
+  std::replace(list.begin(), list.end(), ',', ' ');
+  std::istringstream words(list);
+  return {std::istream_iterator<std::string>(words), {}};
 }
 
 }  // namespace vkd

@@ -33,10 +33,11 @@ struct Identity {
 };
 
 enum Limit { kInvocations, kSharedBytes, kBufferRange, kBindings, kGroups, kImageExtent, kLimitCount };
+using Limits = std::array<uint64_t, kLimitCount>;
 
 struct Target {
   std::set<std::string> features;
-  std::array<uint64_t, kLimitCount> limits{};
+  Limits limits{};
   uint32_t subgroup_size = 1;
   std::vector<uint32_t> matrix_shape;
   GpuFamily family{};
@@ -50,6 +51,6 @@ struct Target {
 };
 
 // Those in a list with spaces or commas between them.
-std::set<std::string> feature_names(const std::string& list);
+std::set<std::string> feature_names(std::string list);
 
 }  // namespace vkd

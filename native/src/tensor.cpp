@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "error.h"
-
 namespace vkd {
 namespace {
 
@@ -25,29 +23,6 @@ Dtype find_dtype(vkd_dtype code) {
     if (dtype.code == code) return dtype;
   }
   return {VKD_NONE, "none", 0};
-}
-
-// Calls `copy` with the offset of each run of bytes when row-major, its offset in `order`, and its length.
-template <typename Copy>
-void for_each_run(const Tensor& tensor, const DimOrder& order, const Copy& copy) {
-  const size_t bytes = tensor.bytes(), element = dtype_size(tensor.dtype);
-  if (!bytes) return;
-  if (std::is_sorted(order.begin(), order.end())) return copy(0, 0, bytes);
-  Shape strides(order.size()), index(order.size());
-  auto stride = static_cast<int64_t>(element);
-  for (size_t n = order.size(); n--;) {
-    strides[order[n]] = stride;
-    stride *= tensor.shape[order[n]];
-  }
-  for (size_t dense = 0, stored = 0; dense < bytes; dense += element) {
-    copy(dense, stored, element);
-    for (size_t axis = order.size(); axis--;) {
-      stored += strides[axis];
-      if (++index[axis] < tensor.shape[axis]) break;
-      stored -= strides[axis] * index[axis];
-      index[axis] = 0;
-    }
-  }
 }
 
 }  // namespace
@@ -93,19 +68,38 @@ std::string describe(vkd_dtype dtype, const Shape& low, const Shape& high) {
   return text({dtype_name(dtype), "[", join(sizes, ", "), "]"});
 }
 
-Tensor to_row_major(const Tensor& stored, const DimOrder& order) {
-  if (std::is_sorted(order.begin(), order.end())) return stored;
-  Tensor tensor = Tensor::allocate(stored.dtype, stored.shape);
-  for_each_run(tensor, order, [&](size_t dense, size_t offset, size_t length) {
-    std::memcpy(static_cast<uint8_t*>(tensor.data) + dense, static_cast<uint8_t*>(stored.data) + offset, length);
-  });
-  return tensor;
+void store_in_order(const Tensor& tensor, const DimOrder& order, void* stored) {
+  const size_t bytes = tensor.bytes(), element = dtype_size(tensor.dtype);
+  if (!bytes) return;
+  if (std::is_sorted(order.begin(), order.end())) return void(std::memcpy(stored, tensor.data, bytes));
+  Shape strides(order.size()), index(order.size());
+  auto stride = static_cast<int64_t>(element);
+  for (size_t n = order.size(); n--;) {
+    strides[order[n]] = stride;
+    stride *= tensor.shape[order[n]];
+  }
+  for (size_t from = 0, to = 0; from < bytes; from += element) {
+    std::memcpy(static_cast<uint8_t*>(stored) + to, static_cast<uint8_t*>(tensor.data) + from, element);
+    for (size_t axis = order.size(); axis--;) {
+      to += strides[axis];
+      if (++index[axis] < tensor.shape[axis]) break;
+      to -= strides[axis] * index[axis];
+      index[axis] = 0;
+    }
+  }
 }
 
-void store_in_order(const Tensor& tensor, const DimOrder& order, void* stored) {
-  for_each_run(tensor, order, [&](size_t dense, size_t offset, size_t length) {
-    std::memcpy(static_cast<uint8_t*>(stored) + offset, static_cast<uint8_t*>(tensor.data) + dense, length);
-  });
+// What is stored is itself row-major once its axes are listed in `order`, so the inverse order restores it.
+Tensor to_row_major(Tensor stored, const DimOrder& order) {
+  if (std::is_sorted(order.begin(), order.end())) return stored;
+  Tensor tensor = Tensor::allocate(stored.dtype, stored.shape);
+  DimOrder inverse(order.size());
+  for (size_t n = 0; n < order.size(); ++n) {
+    stored.shape[n] = tensor.shape[order[n]];
+    inverse[order[n]] = static_cast<uint8_t>(n);
+  }
+  store_in_order(stored, inverse, tensor.data);
+  return tensor;
 }
 
 }  // namespace vkd

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstring>
-
 #include "data.h"
-#include "vkdelegate.h"
 
 namespace vkd {
 
@@ -41,9 +38,13 @@ vkd_dtype dtype_named(const std::string& name);
 std::string describe(vkd_dtype dtype, const Shape& low, const Shape& high);
 inline std::string describe(const Tensor& tensor) { return describe(tensor.dtype, tensor.shape, tensor.shape); }
 
+inline std::string wrong_input(const std::string& input, const Phrase& expected, const Phrase& actual) {
+  return text({"input '", input, "' must be ", expected, ", but is ", actual});
+}
+
 // ExecuTorch may keep a tensor with its axes in another order, which lists them from the outermost.
 using DimOrder = std::vector<uint8_t>;
-Tensor to_row_major(const Tensor& stored, const DimOrder& order);
+Tensor to_row_major(Tensor stored, const DimOrder& order);
 void store_in_order(const Tensor& tensor, const DimOrder& order, void* stored);
 
 }  // namespace vkd

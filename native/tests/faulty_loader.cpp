@@ -47,6 +47,12 @@ void discrete_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties* 
   for (VkMemoryType& type : memory->memoryTypes) type.propertyFlags &= ~VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
 }
 
+// A device's functions are looked up through its instance, so that they too can fail.
+thread_local VkInstance latest_instance;
+PFN_vkVoidFunction device_function(VkDevice /*device*/, const char* name) {
+  return vkGetInstanceProcAddr(latest_instance, name);
+}
+
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance,
@@ -62,6 +68,10 @@ extern "C" __attribute__((visibility("default"))) PFN_vkVoidFunction vkGetInstan
   if (name == "vkGetPhysicalDeviceMemoryProperties" && !setting("POSE_AS_DISCRETE").empty()) {
     real_memory = real;
     return reinterpret_cast<PFN_vkVoidFunction>(discrete_memory);
+  }
+  if (name == "vkGetDeviceProcAddr") {
+    latest_instance = instance;
+    return reinterpret_cast<PFN_vkVoidFunction>(device_function);
   }
   if (name != setting("FAIL_FUNCTION")) return real;
 #define FAIL_IF(function) \

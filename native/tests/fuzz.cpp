@@ -1,8 +1,6 @@
 // For libFuzzer: all that the library does with a file before it needs a device. scripts/test-native gives it seeds.
 // Checksums and zlib would stop nearly every change, so a payload and its plans are also taken bare.
-#include "numbers.h"
 #include "sha256.h"
-#include "sizes.h"
 #include "spirv.h"
 #include "wiring.h"
 
@@ -35,16 +33,12 @@ void try_plans(const Tables<Plan>& plans) {
 }
 
 void try_method(const MethodSource& method) {
-  std::deque<ChosenPlans> chosen;
-  std::vector<const ChosenPlans*> plans;
   for (const Step& step : method.steps) {
-    plans.push_back(step.number_operator.empty() ? &chosen.emplace_back(choose_plans(step.payload, roomy_target()))
-                                                 : nullptr);
-    if (plans.back()) continue;
+    if (!step.compute) continue;
     const Tensor &a = method.slots[step.arguments[0]].value, &b = method.slots[step.arguments[1]].value;
-    if (a.owner && b.owner) compute_number(step.number_operator, {a, b});
+    if (a.owner && b.owner) step.compute(a, b);
   }
-  const Wiring wiring(method, plans);
+  const Wiring wiring(method, roomy_target());
 }
 
 void try_file(const Bytes& bytes) {
