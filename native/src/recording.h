@@ -60,7 +60,8 @@ class Recording {
     } catch (const std::exception& error) {
       if (dynamic_cast<const vk::DeviceLostError*>(&error)) device_.is_lost = true;
       const std::lock_guard lock(device_.queue_mutex);
-      device_.queue.waitIdle();  // the caller may now free what earlier submissions use
+      // The caller may now free what earlier submissions use. The C function cannot throw in place of `error`.
+      device_.queue.getDispatcher()->vkQueueWaitIdle(static_cast<VkQueue>(*device_.queue));
       throw;
     }
   }
