@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <utility>
 
 #include "pipelines.h"
 #include "regions.h"
@@ -49,11 +50,12 @@ class Recording {
   // Ends it if it is still open, submits it, and waits.
   void run() {
     device_.check_not_lost();
-    if (is_open_) {
+    if (std::exchange(is_open_, false)) {
       order(kAllStages, kAllWrites, vk::PipelineStageFlagBits::eHost, Access::eHostRead);
       commands().end();
-      is_open_ = false;
+      is_whole_ = true;
     }
+    if (!is_whole_) fail(VKD_FAILED, {"the driver could not record this run. Close the program, and open it again"});
     try {
       submit();
       wait();
@@ -111,6 +113,7 @@ class Recording {
   vk::raii::Fence fence_{device_.handle, vk::FenceCreateInfo()};
   std::vector<vk::raii::CommandBuffer> submissions_;
   bool is_open_ = true;
+  bool is_whole_ = false;
   double work_ = 0;  // in the last submission
 };
 
