@@ -119,6 +119,23 @@ void multiply_tile(int batch, int first_m, int first_n) {
   }
 }
 
+{% if normalizes %}
+// It is seldom needed, so it fetches nothing ahead: the registers for that would be taken from every run.
+void multiply_centred_tile(int batch, int first_m, int first_n) {
+  is_centring = true;
+  clear();
+  clear_moments();
+  [[dont_unroll]] for (int step = 0; step < ceil_div(K_VECTORS, STEP_VECTORS); step++) {
+    uvec4 a[LOADS_A], b[LOADS_B];
+    fetch(batch, first_m, first_n, step, a, b);
+    share(step, a, b);
+    barrier();
+    multiply();
+    barrier();
+  }
+}
+{% endif %}
+
 // Threads past an edge repeat the last element. With no branch, the loads of all rounds overlap.
 void store_results(int batch, int first_m, int first_n, int pass, int round) {
   const int columns = TILE_N / WIDTH, item = round * THREADS + thread;
@@ -148,13 +165,11 @@ void store_results(int batch, int first_m, int first_n, int pass, int round) {
   const int first_n = (M < N ? udiv(place, tiles_m) : umod(place, tiles_n)) * TILE_N;
 
 {% if normalizes %}
-  // Written out twice, so that the usual first round holds none of the centring.
   if (thread == 0) needs_centring = false;
   multiply_tile(batch, first_m, first_n);
   settle_moments();
   [[dont_flatten]] if (needs_centring) {
-    is_centring = true;
-    multiply_tile(batch, first_m, first_n);
+    multiply_centred_tile(batch, first_m, first_n);
     settle_moments();
   }
 {% else %}
