@@ -26,6 +26,14 @@ PEER_ERROR_FACTOR, LEAST_PEER_LIMIT = 5, 0.02
 Row = dict[str, dict[str, float]]  # by runtime and precision
 
 
+@torch.no_grad()
+def half_error(model: torch.nn.Module, example: torch.Tensor, reference: np.ndarray) -> float:
+    """Of PyTorch's own run in half."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    given = (example.half() if example.is_floating_point() else example).to(device)
+    return relative_error(copy.deepcopy(model).half().to(device)(given).float().cpu().numpy(), reference)
+
+
 class Contest:
     def __init__(self, case: str, folder: Path, options: argparse.Namespace) -> None:
         torch.set_num_threads(1)
@@ -85,8 +93,8 @@ class Contest:
     def judged(self) -> Row:
         limits = {"fp32": MOST_FP32_ERROR}
         if "fp16" in self.precisions:
-            half_error = self._half_error()
-            limits |= {precision: factor * half_error for precision, factor in TIMES_HALFS_ERROR.items()}
+            error_of_half = self._half_error()
+            limits |= {precision: factor * error_of_half for precision, factor in TIMES_HALFS_ERROR.items()}
 
         def is_right(name: str, error: float) -> bool:
             limit = limits[name.split()[-1]]
@@ -105,9 +113,7 @@ class Contest:
     def _half_error(self) -> float:
         if self.has_cuda:
             return self.row["CUDA graph fp16"]["error"]
-        with torch.no_grad():
-            example = self.example.half() if self.example.is_floating_point() else self.example
-            return relative_error(copy.deepcopy(self.model).half()(example).float().numpy(), self.reference)
+        return half_error(self.model, self.example, self.reference)
 
     def _time_ncnn(self, precision: str) -> dict[str, float]:
         stem = self.folder / self.case

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import shutil
 import statistics
@@ -64,19 +65,20 @@ def write_model(config: Any, recipe: str, path: Path) -> None:
 def milliseconds(
     path: Path, counts: Sequence[int], positions: Sequence[int], has_matrix_units: bool
 ) -> dict[tuple[int, int], float]:
-    """For one run of each count of tokens at each position."""
+    """For one run of each count of tokens at each position. Its first tests may be slow, so those are repeated."""
 
     def listed(numbers: Iterable[int]) -> str:
         return ",".join(map(str, numbers))
 
     prompts = listed(count for count in counts if count > 1)
     command = ["llama-bench", "-m", path, "-fa", "1", "-o", "json", "-r", str(_REPETITIONS)]
-    command += ["-p", prompts, "-n", str(_DECODED_TOKENS), "-d", listed(positions)]
+    command += ["-p", prompts, "-n", str(_DECODED_TOKENS), "-d", listed([*positions, positions[0]])]
     environment = os.environ | ({} if has_matrix_units else _NO_MATRIX_UNITS)
     tests = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
     if not all(test["gpu_info"] for test in tests):
         raise RuntimeError("llama.cpp found no GPU, and ran on the CPU")
-    return {
-        (test["n_prompt"] or 1, test["n_depth"]): statistics.median(test["samples_ns"]) / (test["n_gen"] or 1) / 1e6
-        for test in tests
-    }
+    best: dict[tuple[int, int], float] = {}
+    for test in tests:
+        cell, time = (test["n_prompt"] or 1, test["n_depth"]), statistics.median(test["samples_ns"]) / 1e6
+        best[cell] = min(best.get(cell, math.inf), time / (test["n_gen"] or 1))
+    return best

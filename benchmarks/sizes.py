@@ -18,6 +18,7 @@ from unittest import mock
 import models
 import numpy as np
 import torch
+from contest import TIMES_HALFS_ERROR, half_error
 from measuring import SPAWN, measure
 from rich.console import Console
 from rich.table import Table
@@ -31,7 +32,6 @@ Size = tuple[int, ...]  # the leading sizes of the input
 
 TEXTS = ((1, 2), (1, 37), (1, 128), (5, 77), (32, 512))
 SIZES = {"minilm": TEXTS, "bert_base": TEXTS, "resnet50": ((1,), (7,), (32,))}  # the last is the dynamic export's bound
-MOST_ERROR = 0.02  # of a result that gets a time
 ROUNDS = 2  # of taking turns, of which the better one counts
 
 
@@ -54,7 +54,9 @@ def prepare(name: str, size: Size | None, folder: Path) -> None:
     if size:
         example = example_of(example, size)
         with torch.no_grad():
-            np.savez(path.with_suffix(".npz"), example=example, reference=model(example[:1]))
+            reference = model(example[:1]).numpy()
+        most_error = TIMES_HALFS_ERROR["fp16"] * half_error(model, example[:1], reference)
+        np.savez(path.with_suffix(".npz"), example=example, reference=reference, most_error=most_error)
     dynamic_shapes = None if size else models.dynamic_up_to(SIZES[name][-1])
     export(model, (example,), path, precision="fp16", targets=None, dynamic_shapes=dynamic_shapes)
     load(path).close()
@@ -92,7 +94,10 @@ def time_model(name: str, folder: Path, seconds: float) -> dict[str, dict]:
                 both = sum(live)
             best = [min(cells, key=lambda cell: cell["ms"]) for cells in zip(*rounds)]
             megabytes = (both - sum(live)) / 1e6, sum(live) / 1e6
-            cells = (cell | {"MB": used} for cell, used in zip(best, megabytes))
+            cells = (
+                cell | {"MB": used, "is_right": cell["error"] <= float(saved["most_error"])}
+                for cell, used in zip(best, megabytes)
+            )
             rows[f"{name} {size}"] = dict(zip(("static", "dynamic"), cells))
     return rows
 
@@ -101,7 +106,7 @@ def show(rows: dict[str, dict]) -> None:
     columns = ("Model", "Static, ms", "Dynamic, ms", "Ratio", "Static, MB", "Dynamic, MB")
     table = Table(*columns, title=f"fp16, host to host (relative error), on {pick_adapter(None).name}")
     for name, row in rows.items():
-        times = (f"{c['ms']:.3f} ({c['error']:.1e})" if c["error"] < MOST_ERROR else "wrong" for c in row.values())
+        times = (f"{c['ms']:.3f} ({c['error']:.1e})" if c["is_right"] else "wrong" for c in row.values())
         ratio = row["dynamic"]["ms"] / row["static"]["ms"]
         table.add_row(name, *times, f"{ratio:.2f}", *(f"{cell['MB']:.0f}" for cell in row.values()))
     Console(width=120).print(table)
