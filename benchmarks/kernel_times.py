@@ -78,6 +78,9 @@ WORKLOADS = {
     "llama": Workload("llama_1b", TOKENS),
     "llama_int8": Workload("llama_1b", TOKENS, recipe="int8"),
     "llama_int4": Workload("llama_1b", TOKENS, recipe="int4"),
+    "llama_3b_int4": Workload("llama_3b", TOKENS[:1], recipe="int4"),
+    "smollm2_int8": Workload("smollm2_135m", TOKENS[:1], recipe="int8"),
+    "smollm2_int4": Workload("smollm2_135m", TOKENS[:1], recipe="int4"),
     "llama_plain": Workload("llama_1b", TOKENS[3:], has_matrix_units=False),
     "llama_int4_plain": Workload("llama_1b", TOKENS[3:], recipe="int4", has_matrix_units=False),
 }

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import torchvision.ops
 from torch import nn
 
+from quantized_models import quantized
 from support import Traced
 
 
@@ -54,6 +55,7 @@ CASES = {
         torch._int_mm, *(torch.randint(-128, 128, s).char() for s in ((131, 1100), (1100, 35)))
     ),
     "matvec": lambda: Traced(Gate(328, 37), torch.randn(3, 328)),
+    "matvec_integer": lambda: Traced(quantized(Gate(2400, 37), "int4"), torch.randn(1, 2400), precision="fp16"),
     "attention_vector": lambda: Traced(_few_queries, torch.randn(2, 4, 2, 24), *torch.randn(2, 2, 2, 1101, 24)),
     "attention_register": lambda: case("attention_shared"),
     "attention_shared": lambda: _attention("fp32"),

@@ -31,6 +31,7 @@ _EXAMPLES: dict[str, Callable[[], workloads.Workload]] = {
     "matmul_register": lambda: workloads.linear(40, 48, 320),
     "matmul_shared": lambda: workloads.linear(40, 48, 320),
     "matvec": lambda: workloads.linear(5, 48, 320),
+    "matvec_integer": lambda: workloads.int8_linear(1, 48, 320),
     "norm": lambda: workloads.on_rows("softmax", 40, 200),
     "pointwise": lambda: workloads.on_rows("add", 40, 200),
     "reduce": lambda: workloads.on_rows("sum", 40, 200),

@@ -28,7 +28,7 @@ class _Builder:
     def tensor(self, *shape: int, dtype: str = "float32", is_weight: bool = False) -> Value:
         """Small multiples of an eighth, which every precision holds exactly."""
         codes = self._random.integers(-8, 8, shape, np.int8)
-        stored = "float16" if is_weight and self._precision != "fp32" else dtype
+        stored = "float16" if is_weight and dtype == "float32" and self._precision != "fp32" else dtype
         name = f"tensor{len(self.arrays)}"
         value = Value(name, dtype, shape, WeightData(name, stored) if is_weight else None)
         self.arrays[value] = codes if dtype == "int8" else (codes * np.float32(0.125)).astype(stored, copy=False)
@@ -52,6 +52,13 @@ def linear(m: int, n: int, k: int, precision: Precision = "fp32") -> Workload:
     build = _Builder(precision)
     build.call("linear.default", (m, n), build.tensor(m, k), build.tensor(n, k, is_weight=True), None)
     return build.finish(lambda x, weight: x @ weight.T)
+
+
+def int8_linear(m: int, n: int, k: int) -> Workload:
+    build = _Builder("fp16")
+    x, codes = build.tensor(m, k), build.tensor(n, k, dtype="int8", is_weight=True)
+    build.call("_weight_int8pack_mm.default", (m, n), x, codes, build.tensor(n, is_weight=True))
+    return build.finish(lambda a, b, scales: a @ b.T * scales)
 
 
 def half_linear(m: int, n: int, k: int) -> Workload:

@@ -9,7 +9,7 @@ from functools import partial
 from vkdelegate.compiler.codegen.bindings import Bindings
 from vkdelegate.compiler.codegen.emitter import FunctionBody, spell, spell_atom
 from vkdelegate.compiler.codegen.two_step_loads import in_two_steps
-from vkdelegate.compiler.ir.expressions import Field, as_dim, cast, rewrite
+from vkdelegate.compiler.ir.expressions import Field, Load, as_dim, cast, rewrite
 from vkdelegate.compiler.ir.layout import filled_load, vector_of
 from vkdelegate.compiler.ir.positions import Mask, bind_axes, position, simplify_mask, unflatten
 from vkdelegate.compiler.ir.primitives import Custom, Matmul
@@ -83,6 +83,19 @@ class Hooks:
             return f"{reading}\n{_function(f'uvec4 finish_{name}', ['uvec4 raw'], finish)}"
 
         self._define((name, values, dtype), write)
+
+    def load_bits(self, name: str, values: Field, width: int) -> None:
+        """Define `uvec4 name(positions...)`, for values that are a load of `width` elements in 16 aligned bytes."""
+
+        def write() -> str:
+            load, body = values.at(_positions(values.shape, width)[0]), self._loading_body(width)
+            assert isinstance(load, Load)
+            bits = body.raw_bits(load)
+            assert bits
+            body.return_vector(bits.words)
+            return _function(f"uvec4 {name}", _parameters(values.shape), body)
+
+        self._define((name, values, width), write)
 
     def store(self, width: int, walked: Shape | None = None, locate: Locate = _same) -> None:
         """Define `void store(positions..., T result[width])`: the epilogue and every write of the kernel."""

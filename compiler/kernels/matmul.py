@@ -20,7 +20,7 @@ TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_half", "matmul_share
 _EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
 _OTHER_REGISTERS = 56  # of a thread, beside its sums and the vectors on their way
 _UNPACKED_BYTES = 32  # registers for a vector of each operand, where there is no dot product
-_NORM_REGISTERS = 56  # that a folded norm adds
+_NORM_REGISTERS = 24  # that a folded norm adds
 
 
 def _held(tiles: Tiling, variant: Variant, depth: int) -> float:

@@ -73,6 +73,12 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     }
 
 
+def exchanged_bytes(job: Job, variant: Variant, problem: MatmulProblem) -> int:
+    """The shared memory in which a team adds up its sums."""
+    sums, span = _vectors(variant) * (variant["rows"] * problem.matrices + problem.is_normed), job.shuffle_span(variant)
+    return int(4 * math.ceil(sums / span) * PORTABLE_THREADS * (variant["lanes"] > span))
+
+
 def candidates(job: Job) -> Costs:
     if not suits_matvec(job.kernel.primitive):
         return {}
@@ -85,10 +91,8 @@ def candidates(job: Job) -> Costs:
         return time * (1 if variant["shuffle"] else FALLBACK_PENALTY)
 
     def fits(variant: Variant) -> bool:
-        sums = _vectors(variant) * (variant["rows"] * problem.matrices + problem.is_normed)
-        span = job.shuffle_span(variant)
-        shared_bytes = 4 * math.ceil(sums / span) * PORTABLE_THREADS * (variant["lanes"] > span)
-        return bool(shared_bytes <= job.target.max_shared_bytes) and _vectors(variant) < 2 * most_rows
+        has_room = exchanged_bytes(job, variant, problem) <= job.target.max_shared_bytes
+        return has_room and _vectors(variant) < 2 * most_rows
 
     return {variant: cost(variant) for variant in supported_variants("matvec", job.target) if fits(variant)}
 
@@ -109,7 +113,7 @@ def registers(job: Job, variant: Variant) -> int:
     return int(_vectors(variant) * (rows + 1 + width) + unrolled * rows * words + width)
 
 
-def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
+def factored(weights: Field, width: int) -> tuple[Field, Field | None]:
     """A quantized weight's scale is the same across a vector, so it multiplies their sum just once."""
     body, (last, lane) = weights.body, vector_of(weights.shape[2], width)
     if isinstance(body, Op) and body.name == "mul":
@@ -119,9 +123,18 @@ def _factored(weights: Field, width: int) -> tuple[Field, Field | None]:
     return weights, None
 
 
+def matrices_of(job: Job) -> list[Field]:
+    return [stage.primitive.operands["b"] for stage in job.kernel.stages]
+
+
+def define_scale(hooks: Hooks, part: int, scale: Field, width: int) -> None:
+    """The hook that loads one for each step of `width` weights."""
+    batch, n, k = scale.shape
+    hooks.load(f"load_scale{part}", scale, 1, (batch, n, k // width), lambda *at: (*at[:2], at[2] * width))
+
+
 def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
-    root = job.primitive(Matmul)
-    matrices = [stage.primitive.operands["b"] for stage in job.kernel.stages]
+    root, matrices = job.primitive(Matmul), matrices_of(job)
     (batch, m, n), k = root.shape, root.depth
     width, unrolled = _shape_of_loop(job, variant)
     hooks.load("load_vector", root.a, width)
@@ -129,10 +142,10 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         hooks.load("load_unnormalized", root.unnormalized, width)
     is_scaled = []
     for part, matrix in enumerate(matrices):
-        codes, scale = _factored(matrix, width)
+        codes, scale = factored(matrix, width)
         hooks.load(f"load_weights{part}", codes, width)
         if scale:
-            hooks.load(f"load_scale{part}", scale, 1, (batch, n, k // width), lambda *at: (*at[:2], at[2] * width))
+            define_scale(hooks, part, scale, width)
         is_scaled.append(scale is not None)
     hooks.store(variant["rows"])
     options = {

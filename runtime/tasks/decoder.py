@@ -45,7 +45,7 @@ def _device_sampler(program: Program, model: TextModel, sampler: Sampler) -> Dev
         if program not in _draws:
             _draws[program] = _load_draws(program, model)
         draws = _draws[program]
-        return draws and DeviceSampler(draws, sampler)
+        return DeviceSampler(draws, sampler) if draws else None
 
 
 class Decoder:

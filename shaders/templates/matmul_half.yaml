@@ -3,7 +3,6 @@ axes:
   tile:  # in blocks of 4 x 4 x 8; matmul_frame.glsl explains the rest
     - {tile_m: 32, tile_n: 32, tile_k: 8, grid_m: 16, grid_n: 16, slices: 1, depth: 1}
     - {tile_m: 32, tile_n: 16, tile_k: 8, grid_m: 16, grid_n: 16, slices: 1, depth: 1}
-    - {tile_m: 16, tile_n: 16, tile_k: 8, grid_m: 8, grid_n: 16, slices: 1, depth: 1}
     - {tile_m: 16, tile_n: 16, tile_k: 8, grid_m: 16, grid_n: 16, slices: 1, depth: 1}
     - {tile_m: 16, tile_n: 16, tile_k: 4, grid_m: 16, grid_n: 16, slices: 1, depth: 1}
     - {tile_m: 16, tile_n: 8, tile_k: 8, grid_m: 16, grid_n: 8, slices: 2, depth: 2}

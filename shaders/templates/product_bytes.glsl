@@ -1,9 +1,7 @@
 // Products of 8-bit codes, 16 to a vector, are summed as integers, which is exact.
 {% if dot %}
-// {{ "OpSUDot" if target.fast_dot == "mixed" else "OpSDot" }} on packed bytes.
-spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = {{ 4452 if target.fast_dot == "mixed" else 4450 }})
-int packed_dot(uint a, uint b, spirv_literal int format);
-int dot_bytes(uint a, uint b) { return packed_dot(a, b, 0); }
+{% include "dot_bytes.glsl" %}
+
 {% else %}
 ivec4 bytes(uint word) { return ivec4(word << 24, word << 16, word << 8, word) >> 24; }
 int dot_bytes(uint a, uint b) {

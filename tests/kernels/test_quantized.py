@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -130,3 +131,36 @@ def test_a_weight_and_its_transpose_get_codes_of_their_own():
     model, x = nn.Sequential(first, nn.ReLU(), second), torch.randn(4, 32)
     with load(exported_bytes(model, x, quantize="int8")) as program:
         assert relative_error(program.run(x.numpy())[0], model(x)) < 0.02
+
+
+def on_integers(job, ranked):
+    return next((variant for variant in ranked if variant.template == "matvec_integer"), ranked[0])
+
+
+def run_on_integers(recipe, *vectors):
+    """Our results and PyTorch's. The scales are halves, so that only the kernel's own error remains."""
+    layer = quantized(nn.Sequential(nn.Linear(640, 37, bias=False)), recipe)
+    layer[0].weight.scale = layer[0].weight.scale.half().float()
+    traced = Traced(layer, vectors[0], precision="fp16")
+    kernels = {shader.name.partition("(")[0] for shader in traced.plan(choose=on_integers).shaders}
+    target = device_target()
+    has_features = {"subgroups", "integer_dot"} <= target.useful_features and target.fast_dot == "signed"
+    assert ("matvec_integer" in kernels) == (has_features and not target.traits.is_lean)
+    results = traced.run(*((x,) for x in vectors), choose=on_integers)
+    return [(ours, layer(x).detach()) for (ours,), x in zip(results, vectors)]
+
+
+@pytest.mark.parametrize("recipe", ["int8", "int4", "int4 by channel"])
+def test_integer_products_of_one_vector_keep_the_precision_of_single(recipe):
+    outlier, lone = torch.randn(1, 640), torch.zeros(1, 640)
+    outlier[0, 77], lone[0, 639] = 6e4, -3
+    vectors = torch.randn(1, 640), torch.full((1, 640), 1e-20), -torch.rand(1, 640) * 1e20, outlier, lone
+    for ours, expected in run_on_integers(recipe, *vectors):
+        assert_matches([ours], expected, TOLERANCE["fp32"])
+
+
+def test_integer_products_of_zeros_are_zero_and_those_of_nan_or_infinity_are_not_finite():
+    vectors = torch.zeros(3, 1, 640)
+    vectors[1:, 0, 300] = torch.tensor([torch.nan, -torch.inf])
+    for ours, expected in run_on_integers("int4", *vectors):
+        assert not ours[np.isfinite(ours)].any() and np.array_equal(np.isfinite(ours), expected.isfinite())
