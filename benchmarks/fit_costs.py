@@ -17,7 +17,7 @@ from kernel_times import DATA, Problem
 from scipy.optimize import nnls
 
 from vkdelegate.compiler.kernels import cost_model
-from vkdelegate.compiler.kernels.cost_model import AttentionProblem, MatmulProblem, Terms
+from vkdelegate.compiler.kernels.cost_model import AttentionProblem, MatmulProblem, Terms, price_list
 from vkdelegate.compiler.kernels.families import FAMILIES
 from vkdelegate.serialization.target import FEATURES, Target
 from vkdelegate.shaders.variants import Variant, supported_variants
@@ -41,7 +41,7 @@ class Row:
 
 
 def rows_in(folder: Path) -> Iterator[Row]:
-    templates = cost_model.prices()
+    templates = FAMILIES.keys() & cost_model.prices().keys()
     variants = {str(variant): variant for name in templates for variant in supported_variants(name, TIMED)}
     for path in sorted(folder.glob("*.csv")):
         workload, kind, _ = path.name.split(".")
@@ -63,13 +63,13 @@ def fit(rows: list[Row]) -> Prices:
     for row in rows:
         for variant, time in row.times.items():
             weight = (min(row.times.values()) / time) ** EMPHASIS / time
-            equations[variant.template].append((terms_of(row, variant), time, weight))
+            equations[price_list(variant.template, row.problem)].append((terms_of(row, variant), time, weight))
     prices = {}
-    for template, own in sorted(equations.items()):
+    for list_name, own in sorted(equations.items()):
         amounts = np.array([[amount * weight for amount in terms.values()] for terms, _, weight in own])
         scales = np.linalg.norm(amounts, axis=0) + 1e-30
         solution, _ = nnls(amounts / scales, np.array([time * weight for _, time, weight in own]))
-        prices[template] = {name: float(f"{price:.3g}") for name, price in zip(own[0][0], solution / scales)}
+        prices[list_name] = {name: float(f"{price:.3g}") for name, price in zip(own[0][0], solution / scales)}
     return prices | {template: prices[other] for template, other in STAND_INS.items()}
 
 
@@ -77,7 +77,8 @@ def loss(row: Row, prices: Prices) -> float:
     """The time of the variant that the prices choose, over that of the best."""
 
     def cost(variant: Variant) -> float:
-        return sum(amount * prices[variant.template][name] for name, amount in terms_of(row, variant).items())
+        own = prices[price_list(variant.template, row.problem)]
+        return sum(amount * own[name] for name, amount in terms_of(row, variant).items())
 
     return row.times[min(row.times, key=cost)] / min(row.times.values())
 

@@ -75,8 +75,14 @@ def prices() -> Mapping[str, Mapping[str, float]]:
     return fitted
 
 
-def nanoseconds(template: str, terms: Terms) -> float:
-    own = prices()[template]
+def price_list(template: str, problem: MatmulProblem | AttentionProblem) -> str:
+    """Each template has one. A folded norm changes what limits a tile, so such kernels have their own."""
+    is_folded = template == "matmul_cooperative" and isinstance(problem, MatmulProblem) and problem.is_normed
+    return f"{template} with a norm" if is_folded else template
+
+
+def nanoseconds(list_name: str, terms: Terms) -> float:
+    own = prices()[list_name]
     return sum(amount * own[name] for name, amount in terms.items())
 
 

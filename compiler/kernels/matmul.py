@@ -5,7 +5,14 @@ import math
 from vkdelegate.compiler.codegen.hooks import Hooks
 from vkdelegate.compiler.ir.expressions import Field, Scalar, cast
 from vkdelegate.compiler.ir.primitives import Matmul, field
-from vkdelegate.compiler.kernels.cost_model import MatmulProblem, Terms, matmul_problem, nanoseconds, occupancy
+from vkdelegate.compiler.kernels.cost_model import (
+    MatmulProblem,
+    Terms,
+    matmul_problem,
+    nanoseconds,
+    occupancy,
+    price_list,
+)
 from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
 from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, Tiling, tiling
 from vkdelegate.compiler.passes.few_rows import suits_matvec
@@ -20,7 +27,6 @@ TEMPLATES: tuple[str, ...] = ("matmul_cooperative", "matmul_half", "matmul_share
 _EXACT_DEPTH = 1024  # up to here, sums of products of 8-bit codes are exact in single
 _OTHER_REGISTERS = 56  # of a thread, beside its sums and the vectors on their way
 _UNPACKED_BYTES = 32  # registers for a vector of each operand, where there is no dot product
-_NORM_REGISTERS = 24  # that a folded norm adds
 
 
 def _held(tiles: Tiling, variant: Variant, depth: int) -> float:
@@ -52,7 +58,7 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
     operand_bits, sums = BITS[OPERAND_DTYPES[variant.template]], area * variant["slices"]
     converted = (tile_m * (problem.a_bits != operand_bits) + tile_n * (problem.b_bits != operand_bits)) * tile_k
     count = problem.batch * math.ceil(problem.m / tile_m) * math.ceil(problem.n / tile_n)
-    held = _held(tiles, variant, problem.k) + _OTHER_REGISTERS + _NORM_REGISTERS * problem.is_normed
+    held = _held(tiles, variant, problem.k) + _OTHER_REGISTERS
     step_bytes = (tile_m * problem.a_bits + tile_n * problem.b_bits) * tile_k / 8
     groups, rounds = occupancy(count, problem.units, tiles.threads, held)
     return {
@@ -62,7 +68,6 @@ def terms(problem: MatmulProblem, variant: Variant, target: Target) -> Terms:
         # What the workgroups on a compute unit take turns at: for each vector, or for each element.
         "load": groups * steps * loads,
         "conversion": groups * steps * converted,
-        "moments": groups * steps * tile_m * vectors * problem.is_normed,
         "shared_read": groups * steps * (tile_m * variant["grid_n"] + tile_n * variant["grid_m"]) * vectors,
         "product": groups * steps * area * vectors,
         "partial_sum": groups * sums,
@@ -104,9 +109,8 @@ def candidates(job: Job) -> Costs:
     is_for_matvec = problem.m == 1 and suits_matvec(job.kernel.primitive)
 
     def cost(variant: Variant) -> float:
-        time = nanoseconds(variant.template, terms(problem, variant, target)) * (
-            FALLBACK_PENALTY if is_for_matvec else 1
-        )
+        time = nanoseconds(price_list(variant.template, problem), terms(problem, variant, target))
+        time *= FALLBACK_PENALTY if is_for_matvec else 1
         if variant.template == "matmul_cooperative":
             return time
         is_emulated = variant.template == "matmul_integer" and not variant["dot"]
