@@ -1,6 +1,9 @@
 """What is done to a program before it is decomposed, and what is not decomposed at all."""
 
+from typing import Any
+
 import torch
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 
 from vkdelegate.backend.complex import split_complex
@@ -32,6 +35,15 @@ def kept_whole() -> list[torch._ops.OpOverload]:
     return [*KEPT_WHOLE, *CUSTOM_OPERATORS]
 
 
+def decomposition_table() -> Any:
+    """What ExecuTorch decomposes for this backend: PyTorch's default, and the norm of a vector."""
+    table = torch.export.default_decompositions()
+    table.update(get_decompositions([torch.ops.aten.linalg_vector_norm.default]))
+    for op in kept_whole():
+        table.pop(op, None)
+    return table
+
+
 def check_trace(program: ExportedProgram) -> None:
     refuse_merged_inputs(program)
     restore_saved_guards(program)
@@ -50,12 +62,12 @@ def with_lowerable_operators(program: ExportedProgram) -> ExportedProgram:
 @retracing()
 def decomposed(program: ExportedProgram) -> ExportedProgram:
     """As ExecuTorch would, but without its slower passes."""
-    table = torch.export.default_decompositions()
+    table = decomposition_table()
     # ExecuTorch keeps torchao's operators whole by itself.
     affine = (
         op for node in program.graph.nodes if str(op := node.target).startswith("torchao.") and str(op) in LOWERINGS
     )
-    for op in (*kept_whole(), *affine):
+    for op in affine:
         table.pop(op, None)
     program = program.run_decompositions(table)
     for node in list(program.graph.nodes):

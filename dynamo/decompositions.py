@@ -13,7 +13,7 @@ from torch.export.exported_program import (
 )
 from torch.nn import functional
 
-from vkdelegate.backend.rewrites import kept_whole
+from vkdelegate.backend.rewrites import decomposition_table
 from vkdelegate.compiler.ops import LOWERINGS
 
 _aten = torch.ops.aten
@@ -22,9 +22,7 @@ _MASKS_KEYS = 1  # the `mask_type` of a mask of [batch, keys]. The others broadc
 
 @contextmanager
 def decompositions() -> Iterator[dict[Any, Any]]:
-    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
-    for op in kept_whole():
-        table.pop(op, None)
+    table: dict[Any, Any] = decomposition_table().materialize()
     for op in (op for op in table if getattr(op, "overloadpacket", None) is _aten.linspace):
         table[op] = _with_integer_ends(table[op])
     composites, others = _split_decomp_table_to_cia_and_python_decomp(dict(table))

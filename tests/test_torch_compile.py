@@ -89,6 +89,19 @@ def test_the_fused_layers_of_torch_nn_run_on_the_gpu(norms_first, caplog):
     assert not fallback_warnings(caplog)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_norms_of_vectors_run_on_the_gpu(precision, caplog):
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8, bias=False))
+
+    def function(x):
+        y = layer(x)
+        return nn.functional.normalize(y), torch.cosine_similarity(x, y), y.norm(1, 1), y.norm(math.inf)
+
+    rows = torch.randn(3, 8) * torch.tensor([[0], [1], [1000]])  # the last one's squares are beyond half
+    check(compiled(function, options={"precision": precision}), function, rows, tolerance=TOLERANCE[precision])
+    assert not fallback_warnings(caplog)
+
+
 def test_weights_travel_once_and_again_after_any_change(spy):
     model, x = layers(), torch.randn(5, 8)
     fast, uploads, plans = compiled(model), spy(Transfers, "write"), spy(Planner, "plan")
