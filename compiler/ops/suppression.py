@@ -1,10 +1,10 @@
 """Non-maximum suppression. Each block of the sorted boxes is settled, and then strikes out later ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.expressions import Scalar, Tensor, cast, constant, op
 from vkdelegate.compiler.ir.limits import MAX_SIEVED, WORD_BITS
 from vkdelegate.compiler.ir.loops import Loop
 from vkdelegate.compiler.ir.operations import lookup, select, unrounded
@@ -15,7 +15,7 @@ from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.compiler.ops.selecting import true_positions
 from vkdelegate.compiler.ops.sorting import descending, pick, sort_rows
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
+from vkdelegate.serialization.symbolic import Dim, ceil_div, maximum, minimum, upper
 
 Conflict = Callable[[Dim, Dim], Scalar]  # between the boxes at two places in the order
 
@@ -37,13 +37,17 @@ def _rounded_down(threshold: float, dtype: str) -> float:
     return float(np.nextafter(nearest, np.array(-np.inf, dtype)) if float(nearest) > threshold else nearest)
 
 
+def _holds(conditions: Sequence[Dim]) -> Scalar:
+    return select(conditions, constant(True, "bool"), False)
+
+
 def _settled(alive: Tensor, start: Dim, size: Dim, conflict: Conflict) -> Tensor:
     """Which of the boxes from `start` on stay, of those that are still alive."""
 
     def bit(at: At, step: At) -> Scalar:
         own, earlier = at[0], at[1] * WORD_BITS + step[0]
-        flag = op("shift_left", cast(conflict(start + earlier, start + own), "int32"), step[0])
-        return select([own - 1 - earlier, alive.numel - 1 - start - own], flag, 0)
+        is_pair = _holds([own - 1 - earlier, alive.numel - 1 - start - own])
+        return op("shift_left", cast(is_pair & conflict(start + earlier, start + own), "int32"), step[0])
 
     conflicts = reduce_field("add", (size, ceil_div(size, WORD_BITS)), (WORD_BITS,), bit)
     return Sieve((size,), "bool", field((size,), lambda at: padded(alive, [start + at[0]], False)), conflicts.field)
@@ -58,7 +62,7 @@ def _survivors(name: str, count: Dim, conflict: Conflict) -> Tensor:
     kept = _settled(alive, start, MAX_SIEVED, conflict)
 
     def strikes(at: At, step: At) -> Scalar:
-        return select([at[0] - start - MAX_SIEVED], kept[step] & conflict(start + step[0], at[0]), False)
+        return _holds([at[0] - start - MAX_SIEVED]) & kept[step] & conflict(start + step[0], at[0])
 
     struck = reduce_field("max", (count,), (MAX_SIEVED,), strikes)
     following = pointwise((count,), lambda at: alive[at] & ~struck[at] & padded(kept, [at[0] - start], True))
@@ -74,6 +78,8 @@ def suppress(out: Value, boxes: Tensor, scores: Tensor, classes: Tensor | None, 
         return pointwise(x.shape, lambda at: cast(x[(lookup(order[0, at[0]], count, faults=False), *at[1:])], dtype))
 
     def conflict(one: Dim, other: Dim) -> Scalar:
+        # A place past the end reads the last box. With a guard on each load, SwiftShader never ends compiling this.
+        one, other = (minimum(place, maximum(count - 1, 0)) for place in (one, other))
         overlaps = _overlap(in_order(boxes, dtype), one, other) > _rounded_down(threshold, dtype)
         if classes is None:
             return overlaps
