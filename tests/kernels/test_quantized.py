@@ -145,8 +145,8 @@ def run_on_integers(recipe, *vectors):
     kernels = {shader.name.partition("(")[0] for shader in traced.plan(choose=on_integers).shaders}
     target = device_target()
     has_features = {"subgroups", "integer_dot"} <= target.useful_features and target.fast_dot == "signed"
-    if not target.traits.is_lean:  # where it depends on the recipe whether the kernel fits the registers
-        assert ("matvec_integer" in kernels) == has_features
+    fits_registers = not target.traits.is_lean or recipe == "int8"  # whose steps hold half as much of the vector
+    assert ("matvec_integer" in kernels) == (has_features and fits_registers)
     results = traced.run(*((x,) for x in vectors), choose=on_integers)
     return [(ours, layer(x).detach()) for (ours,), x in zip(results, vectors)]
 
