@@ -56,6 +56,8 @@ class DelegatedMethod:
 
     def run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
         """The mutated inputs, and then the outputs. Those on the host last only until the next run."""
+        if sole := self.sole_call:
+            return sole.partition.run([given[number] for number in sole.order], on_device)
         method = self._method
         values = dict(zip(method.inputs, given))
         for slot, parameter in self._others.items():

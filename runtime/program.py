@@ -3,8 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from vkdelegate.runtime.calls import Caller
 from vkdelegate.runtime.execution.arguments import check_count
@@ -23,6 +23,8 @@ from vkdelegate.serialization.interface import inferred_interface, read_interfac
 from vkdelegate.serialization.pte import DataPaths, Method, ProgramFile, Source
 from vkdelegate.serialization.tuning import APPENDIX_ENTRY, decode_tuning
 from vkdelegate.shaders.discovery import Compiler
+
+_Result = TypeVar("_Result")
 
 
 class Program:
@@ -68,29 +70,8 @@ class Program:
         `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
         mutates is changed in place, unless it is read-only.
         """
-        refuse_after_fork()
-        with self._lock:
-            self._check_open()
-            found, loaded = self._file.method(method), self._methods[method]
-            check_count(method, loaded.inputs, inputs)
-            mutated = mutated_inputs(found, inputs) if found.writes else []
-            self._check_devices(inputs)
-            if out is not None:
-                check_out(found, out)
-                self._check_devices(out)
-                on_device = any(isinstance(target, DeviceArray) for target in out)
-            try:
-                with self._state.changed_whole_or_spoiled():
-                    results = loaded.run(inputs, on_device)
-                    if out is None:
-                        outputs = results[len(mutated) :]
-                        owned = owned_on_device(outputs, inputs, self._arrays) if on_device else owned_on_host(outputs)
-                    if mutated or out:
-                        write_back(results, mutated, out or ())
-                    return owned if out is None else list(out)
-            except DeviceError:
-                self._free()
-                raise
+        self._check_devices((*inputs, *out) if isinstance(out, Sequence) else inputs)
+        return self._take_turn(self._run, self._file.method(method), inputs, out, on_device)
 
     def reset(self) -> None:
         """Return every buffer that runs mutate to the value that it had at export."""
@@ -114,6 +95,31 @@ class Program:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _take_turn(self, run: Callable[..., _Result], *arguments: Any) -> _Result:
+        refuse_after_fork()
+        with self._lock:
+            self._check_open()
+            try:
+                return self._state.change_whole_or_spoil(run, *arguments)
+            except DeviceError:
+                self._free()
+                raise
+
+    def _run(self, method: Method, inputs: Sequence[Any], out: Sequence[Any] | None, on_device: bool) -> list[Any]:
+        loaded = self._methods[method.name]
+        check_count(method.name, loaded.inputs, inputs)
+        mutated = mutated_inputs(method, inputs) if method.writes else []
+        if out is not None:
+            check_out(method, out)
+            on_device = any(isinstance(target, DeviceArray) for target in out)
+        results = loaded.run(inputs, on_device)
+        if out is None:
+            outputs = results[len(mutated) :]
+            owned = owned_on_device(outputs, inputs, self._arrays) if on_device else owned_on_host(outputs)
+        if mutated or out:
+            write_back(results, mutated, out or ())
+        return owned if out is None else list(out)
+
     def _as_sequel(self) -> Sequel | None:
         call = self._methods["forward"].sole_call
         return call and Sequel(call.partition.general, call.order)
@@ -127,12 +133,7 @@ class Program:
         call = self._methods["forward"].sole_call
         assert call
         given = [inputs[number] for number in call.order]
-        try:
-            with self._state.changed_whole_or_spoiled():
-                call.partition.executable_for(given).feed(given, sequel.after)
-        except DeviceError:
-            self._free()
-            raise
+        self._take_turn(lambda: call.partition.executable_for(given).feed(given, sequel.after))
 
     def _largest_shapes(self, method: str) -> list[tuple[int, ...]]:
         found = self._file.method(method)

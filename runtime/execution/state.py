@@ -1,7 +1,7 @@
 """The buffers that runs mutate, and whether their contents can be trusted."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from vkdelegate.runtime.execution.transfers import Transfers
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.memory import Region
 from vkdelegate.serialization.errors import InputError
+
+_Result = TypeVar("_Result")
 
 
 class State:
@@ -23,14 +25,13 @@ class State:
         """`start` is copied, since its file may change. A cache's zeros take no memory."""
         self._starts.append((region, start.copy() if start.any() else np.broadcast_to(np.uint8(0), start.shape)))
 
-    @contextmanager
-    def changed_whole_or_spoiled(self) -> Iterator[None]:
-        """Around a run. One that fails after a change has left contents that no sequence of whole runs gives."""
+    def change_whole_or_spoil(self, run: Callable[..., _Result], *arguments: Any) -> _Result:
+        """A run that fails after a change has left contents that no sequence of whole runs gives."""
         if self.is_spoiled:
             raise InputError("an earlier run failed after it had changed the model's state. Call `reset()` first")
         before = self.version
         try:
-            yield
+            return run(*arguments)
         except BaseException:
             self.is_spoiled = self.version != before
             raise
