@@ -56,7 +56,7 @@ def page() -> str:
                 sorted(
                     name
                     for name in LOWERINGS
-                    if name not in core and not name.startswith(("et_vk.", "folded.", "winograd."))
+                    if name not in core and not name.startswith(("et_vk.", "folded.", "spelled.", "winograd."))
                 )
             ),
             120,

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from vkdelegate.compiler.ir.expressions import Const, Field, Load, Number, Purpose, Scalar, Tensor
+from vkdelegate.compiler.ir.expressions import Const, Field, IndexValue, Load, Number, Op, Purpose, Scalar, Tensor
 from vkdelegate.compiler.ir.limits import ROW_ALIGNMENT
 from vkdelegate.compiler.ir.positions import axes
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim, Shape
+from vkdelegate.serialization.symbolic import Dim, Shape, fits_32_bits, total
+
+_DEEPEST_POSITION = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -157,6 +159,8 @@ class Scoring:
     window: int = 0  # if not 0, a query sees only this many keys, up to its own
     softcap: float = 0.0  # if not 0, scores are squeezed into this range by tanh
     chunk: int = 0  # if not 0, the keys fall into chunks of this many, and a query sees only its own
+    fill: float = 0.0  # if not 0, a bias of this value replaces its score
+    hidden_row_is_nan: bool = False  # as from a softmax. PyTorch's own attention gives zeros
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -241,6 +245,23 @@ def seen_through(values: Field) -> Load | None:
             break
         body = view.values.at(body.index, body.mask)
     return body if isinstance(body, Load) else None
+
+
+def as_position(value: Scalar, depth: int = _DEEPEST_POSITION) -> Dim | None:
+    """An integer as an expression in the axes, if it is made from those alone, as by `arange` and views."""
+    if value.dtype not in ("int32", "int64") or not depth:
+        return None
+    match value:
+        case Const(value=number):
+            return int(number)
+        case IndexValue(value=position) if not value.children:
+            return position
+        case Load(tensor=Pointwise(is_plain=True) as source, index=index, mask=()) if not value.children:
+            return as_position(source.values.at(index), depth - 1)
+        case Op(name="cast" | "add", arguments=arguments):
+            parts = [part for argument in arguments if (part := as_position(argument, depth - 1)) is not None]
+            return total(parts) if len(parts) == len(arguments) and fits_32_bits(total(parts)) else None
+    return None
 
 
 def topological_order(

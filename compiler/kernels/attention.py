@@ -139,11 +139,14 @@ def scoring(job: Job, hooks: Hooks, bias_width: int) -> tuple[dict[str, Dim | st
         "CHUNK": root.scoring.chunk,
         "SCALE": literal(root.scoring.scale, "float32"),
         "SOFTCAP": literal(root.scoring.softcap, "float32"),
+        "FILL": literal(root.scoring.fill, "float32"),
+        "HIDDEN_ROW": literal(math.nan if root.scoring.hidden_row_is_nan else 0, "float32"),
     }
     options = {
         "is_causal": root.scoring.is_causal,
         "has_softcap": bool(root.scoring.softcap),
         "has_bias": root.bias is not None,
+        "has_fill": bool(root.scoring.fill),
         "has_sinks": root.sinks is not None,
     }
     return constants, options

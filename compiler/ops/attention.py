@@ -3,16 +3,17 @@
 import math
 from dataclasses import replace
 
-from vkdelegate.compiler.ir.expressions import Field, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.expressions import Field, Purpose, Scalar, Tensor, cast, constant, op
 from vkdelegate.compiler.ir.limits import MAX_HEAD_SIZE, MAX_KEYS
 from vkdelegate.compiler.ir.operations import lookup, select, unrounded, where
-from vkdelegate.compiler.ir.positions import unflatten
-from vkdelegate.compiler.ir.primitives import Attention, Scatter, Scoring, pointwise, seen_through
+from vkdelegate.compiler.ir.positions import axes, unflatten
+from vkdelegate.compiler.ir.primitives import Attention, Scatter, Scoring, field, for_purpose, pointwise, seen_through
 from vkdelegate.compiler.ops.common import (
     At,
     aligned_rows,
     compute_dtype,
     convert,
+    expand,
     may_be_empty,
     move_axis,
     padded_rows,
@@ -23,9 +24,10 @@ from vkdelegate.compiler.ops.common import (
 from vkdelegate.compiler.ops.linear import multiply
 from vkdelegate.compiler.ops.normalization import normalize
 from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.serialization.dtypes import INTEGERS
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import Dim, Shape, product, static, upper
+from vkdelegate.serialization.symbolic import Dim, Shape, atoms, product, static, upper
 
 
 def _by_head(x: Tensor, leading: Shape) -> Tensor:
@@ -40,11 +42,44 @@ def _by_head(x: Tensor, leading: Shape) -> Tensor:
     return pointwise((product(batch), heads, *x.shape[-2:]), element)
 
 
+def mask_rows(mask: Tensor, keys: Dim) -> Tensor:
+    """In whole vectors along the keys, and with a size of 1 on each other axis that it only repeats along."""
+    whole = expand(convert(mask, "float32") if mask.dtype in INTEGERS else mask, (*mask.shape[:-1], keys))
+    load = seen_through(whole.field)
+    varying = (whole.field.body if load is None else load).indices
+    sizes = (size if atoms(at) & varying else 1 for at, size in zip(axes(whole.shape), mask.shape[:-1]))
+    return for_purpose(Purpose.STORED, padded_rows(pointwise((*sizes, keys), whole.__getitem__)))
+
+
+def as_mask(mask: Tensor | None, key: Tensor) -> Field | None:
+    """None if it changes no score."""
+    if mask is None or mask.sole_value is constant(mask.dtype == "bool", mask.dtype):
+        return None
+    return mask_rows(mask, key.shape[-2]).field
+
+
+def _as_bias(mask: Field, leading: Shape, queries: Dim, dtype: str) -> Field:
+    """By head. As a tensor it could be stored, and it has the size of the scores however small the mask is."""
+    *batch, heads = leading or (1,)
+
+    def element(at: At) -> Scalar:
+        index = (*unflatten(at[0], batch), *at[1:])
+        given = mask.at(index[len(index) - len(mask.shape) :])
+        return where(given, cast(0, dtype), -math.inf) if given.dtype == "bool" else cast(given, dtype)
+
+    return field((product(batch), heads, queries, mask.shape[-1]), element)
+
+
+def fits_one_kernel(key_size: Dim, value_size: Dim, keys: Dim) -> bool:
+    is_small = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in (key_size, value_size))
+    return is_small and 0 < upper(keys) <= MAX_KEYS and not may_be_empty(keys)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    mask: Field | None,
     scoring: Scoring,
     offset: Dim,
     out: Shape,
@@ -52,16 +87,9 @@ def attend(
 ) -> Tensor:
     """`offset` is the position of the first query among the keys."""
     dtype, leading, (queries, size), keys = compute_dtype(query.dtype), out[:-2], out[-2:], key.shape[-2]
-
-    def bias_at(at: At) -> Scalar:
-        assert mask
-        given = read(mask, at, mask.dtype)
-        return where(given, cast(0, dtype), -math.inf) if mask.dtype == "bool" else cast(given, dtype)
-
-    bias = mask and _by_head(pointwise((*leading, queries, keys), bias_at), leading)
+    bias = mask and _as_bias(mask, leading, queries, dtype)
     q, k, v = (_by_head(x, leading) for x in (aligned_rows(query), _readable_rows(key), _readable_rows(value)))
-    is_small = all(isinstance(n, int) and 0 < n <= MAX_HEAD_SIZE for n in (query.shape[-1], size))
-    if dtype != "float32" or not is_small or not 0 < upper(keys) <= MAX_KEYS or may_be_empty(keys):
+    if dtype != "float32" or not fits_one_kernel(query.shape[-1], size, keys):
         values = _by_head(aligned_rows(move_axis(value, -1, -2)), leading)
         return reshape(_from_matmuls(q, k, values, bias, sinks, scoring, offset), out)
 
@@ -76,7 +104,7 @@ def attend(
         Field((1,), cast(offset, "int32")),
         scoring,
         group if isinstance(group, int) else 1,
-        bias=bias.field if bias else None,
+        bias=bias,
         sinks=sinks.field if sinks else None,
     )
     return reshape(move_axis(result, 1, 2), out)
@@ -91,7 +119,7 @@ def _readable_rows(x: Tensor) -> Tensor:
 
 
 def _from_matmuls(
-    q: Tensor, k: Tensor, values: Tensor, bias: Tensor | None, sinks: Tensor | None, scoring: Scoring, offset: Dim
+    q: Tensor, k: Tensor, values: Tensor, bias: Field | None, sinks: Tensor | None, scoring: Scoring, offset: Dim
 ) -> Tensor:
     def batched(x: Tensor) -> Tensor:
         return reshape(x, (product(x.shape[:2]), *x.shape[2:]))
@@ -101,7 +129,7 @@ def _from_matmuls(
     def score(at: At) -> Scalar:
         value, age = products[at] * scoring.scale, cast(offset + at[2] - at[3], "int32")
         value = op("tanh", value / scoring.softcap) * scoring.softcap if scoring.softcap else value
-        value = value + (bias[at] if bias else 0)
+        value = value + (bias.at(at) if bias else 0)
         value = where(age < scoring.window, value, -math.inf) if scoring.window else value
         if scoring.chunk:
             value = where(age <= (offset + at[2]) % scoring.chunk, value, -math.inf)
@@ -138,7 +166,7 @@ def attention(
 ) -> Tensor:
     if dropout:
         raise UnsupportedError("dropout draws random numbers; call eval() on the model")
-    return attend(query, key, value, mask, default_scoring(query, scale, is_causal), 0, out.shape)
+    return attend(query, key, value, as_mask(mask, key), default_scoring(query, scale, is_causal), 0, out.shape)
 
 
 @lowers("vkdelegate::cached_attention")

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from vkdelegate.compiler.ir.expressions import Const, Scalar, Tensor, cast, op
+from vkdelegate.compiler.ir.expressions import Const, Scalar, Tensor, cast, constant, op
 from vkdelegate.compiler.ir.operations import where
-from vkdelegate.compiler.ir.primitives import pointwise
+from vkdelegate.compiler.ir.primitives import as_position, pointwise
 from vkdelegate.compiler.ops.common import Input, compute_dtype, convert, expand, promote, read
 from vkdelegate.compiler.ops.registry import lowers
 from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE
 from vkdelegate.serialization.graph import Value
+from vkdelegate.serialization.symbolic import at_least
 
 Formula = Callable[..., Scalar]
 
@@ -40,17 +41,30 @@ def _is(value: Scalar, number: float) -> bool:
     return isinstance(value, Const) and value.value == number
 
 
+def _at_most(a: Scalar, b: Scalar) -> Scalar:
+    """Transformers masks nothing by `arange(n) >= 0`, which should cost nothing."""
+    low, high = as_position(a), as_position(b)
+    is_sure = low is not None and high is not None and at_least(high, low)
+    return constant(True, "bool") if is_sure else a <= b
+
+
+def _and(a: Scalar, b: Scalar) -> Scalar:
+    always = constant(True, "bool")
+    return b if a is always else a if b is always else a & b
+
+
 for _name in (
     *("abs", "neg", "ceil", "floor", "trunc", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     "sigmoid",
 ):
     formula(_name)(partial(op, _name))
-for _name in ("and", "or", "xor"):
+for _name in ("or", "xor"):
     formula(*_both(f"bitwise_{_name}"), f"logical_{_name}")(partial(op, _name))
 for _name in ("isnan", "isinf"):
     formula(_name, operand_dtype=promote)(partial(op, _name))
 
+formula(*_both("bitwise_and"), "logical_and")(_and)
 formula("bitwise_not", "logical_not")(partial(op, "not"))
 formula("maximum")(partial(op, "max"))
 formula("minimum")(partial(op, "min"))
@@ -66,9 +80,9 @@ formula("elu")(lambda x, alpha, scale, input_scale: where(x > 0, x, op("expm1", 
 formula(*_both("eq"), operand_dtype=promote)(partial(op, "eq"))
 formula(*_both("ne"), operand_dtype=promote)(lambda a, b: ~op("eq", a, b))
 formula(*_both("lt"), operand_dtype=promote)(lambda a, b: a < b)
-formula(*_both("le"), operand_dtype=promote)(lambda a, b: a <= b)
+formula(*_both("le"), operand_dtype=promote)(_at_most)
 formula(*_both("gt"), operand_dtype=promote)(lambda a, b: a > b)
-formula(*_both("ge"), operand_dtype=promote)(lambda a, b: a >= b)
+formula(*_both("ge"), operand_dtype=promote)(lambda a, b: _at_most(b, a))
 
 
 @formula(*_both("add"))

@@ -11,7 +11,7 @@ from typing import Any
 from vkdelegate.compiler.ir.expressions import Number, Purpose, Scalar, Tensor, cast, op
 from vkdelegate.compiler.ir.operations import lookup, select, where
 from vkdelegate.compiler.ir.primitives import field, for_purpose, pointwise
-from vkdelegate.compiler.ops.attention import attend, default_scoring
+from vkdelegate.compiler.ops.attention import as_mask, attend, default_scoring
 from vkdelegate.compiler.ops.common import (
     At,
     compute_dtype,
@@ -159,7 +159,7 @@ def rotary_halves(out: Value, query: Tensor, key: Tensor, cos: Tensor, sin: Tens
 def attention(
     out: Value, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    return attend(query, key, value, mask, default_scoring(query, scale, False), 0, out.shape)
+    return attend(query, key, value, as_mask(mask, key), default_scoring(query, scale, False), 0, out.shape)
 
 
 @lowers("et_vk::custom_sdpa")
@@ -181,7 +181,8 @@ def cache_attention(
             (1, k.shape[2]), lambda at: where(start[0,] + q.shape[2] > at[1], cast(0, "float32"), -math.inf)
         )
     offset = lookup(start[0,], k.shape[2]) if is_causal else 0
-    return move_axis(attend(q, k, v, mask, default_scoring(query, scale, is_causal), offset, q.shape), 2, 1)
+    scoring = default_scoring(query, scale, is_causal)
+    return move_axis(attend(q, k, v, as_mask(mask, k), scoring, offset, q.shape), 2, 1)
 
 
 @lowers("_weight_int8pack_mm")

@@ -1,24 +1,14 @@
-"""Changes to a graph before it is lowered."""
+"""Recognizes `x * rsqrt(mean(x ** 2, -1) + epsilon)`, which is how most models spell the RMS norm."""
 
 from dataclasses import replace
 
+from vkdelegate.compiler.ops.producers import Producers
 from vkdelegate.serialization.graph import Argument, Graph, Node, Value
 
 
 def with_rms_norms(graph: Graph) -> Graph:
-    """Recognize `x * rsqrt(mean(x ** 2, -1) + epsilon)`, which is how most models spell the norm."""
-    producers = {result: node for node in graph.nodes for result in node.results}
-
-    def arguments(value: Argument, *ops: str) -> list[Argument]:
-        node = producers.get(value) if isinstance(value, Value) else None
-        return list(node.arguments.values()) if node and node.op.removeprefix("aten.") in ops else []
-
-    def number(value: Argument) -> Argument:
-        if copied := arguments(value, "_to_copy.default", "dim_order_ops._to_dim_order_copy.default"):
-            return number(copied[0])
-        if filled := arguments(value, "full.default", "scalar_tensor.default"):
-            return filled[isinstance(filled[0], tuple)]
-        return value
+    producers = Producers(graph)
+    arguments, number = producers.arguments, producers.number
 
     def base(value: Argument, exponent: float) -> Argument:
         power = arguments(value, "pow.Tensor_Scalar", "pow.Tensor_Tensor")

@@ -38,7 +38,8 @@ def with_split_keys(attention: Attention) -> Tensor:
     """Several workgroups share each query's keys, and a pointwise joins their results."""
     batch, queries, heads, _ = attention.shape
     splits, size = min(upper(attention.keys.shape[2]) // _KEYS_PER_SPLIT, _MAX_SPLITS), attention.values.shape[3]
-    parts = replace(attention, shape=(batch, queries * splits, heads, size + ROW_ALIGNMENT), splits=splits, sinks=None)
+    shape, scoring = (batch, queries * splits, heads, size + ROW_ALIGNMENT), attention.scoring
+    parts = replace(attention, shape=shape, splits=splits, sinks=None, scoring=replace(scoring, hidden_row_is_nan=False))
 
     def joined(at: At) -> Scalar:
         image, query, head, column = at
@@ -48,6 +49,7 @@ def with_split_keys(attention: Attention) -> Tensor:
         largest = reduce(lambda a, b: op("max", a, b), logarithms)
         weights = [op("exp", logarithm - largest) for logarithm in logarithms]
         total = reduce(Scalar.__add__, (weight * parts[image, row, head, column] for row, weight in zip(rows, weights)))
-        return where(op("eq", largest, -math.inf), 0, total / reduce(Scalar.__add__, weights))
+        if_hidden = math.nan if scoring.hidden_row_is_nan else 0
+        return where(op("eq", largest, -math.inf), if_hidden, total / reduce(Scalar.__add__, weights))
 
     return pointwise(attention.shape, joined)

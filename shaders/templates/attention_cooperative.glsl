@@ -79,7 +79,7 @@ void read_chunk(int row, int chunk, out float values[8]) {
 {% for c in range(chunks) %}
     load_bias(batch, head, min(query, QUERIES - 1), udiv(min(own_key + {{ c * 8 }}, KEYS - 1), 8), bias[{{ c }}]);
 {% endfor %}
-    EACH_SCORE s[c][i] += bias[c][i];
+    EACH_SCORE s[c][i] = biased(s[c][i], bias[c][i]);
 {% endif %}
     // Only the last block of keys, and one on the diagonal or the window's edge, has any to hide.
     if (!is_visible(first_query, first_key + COLUMNS - 1) || first_key < start_of_keys(first_query + ROWS - 1)) {

@@ -55,7 +55,7 @@ void multiply(int batch, int head, int query, int key, int end, out vec4 product
         load_bias(batch, head, min(query + r, QUERIES - 1), min(key, KEYS - 1), bias);
 {% endif %}
         const bool is_visible = all(bvec2(key >= start_of_keys(query + r), key < end_of_keys(query + r)));
-        s[j][r] = mix(-INFINITY, score(s[j][r]) + bias[0], is_visible);
+        s[j][r] = mix(-INFINITY, biased(score(s[j][r]), bias[0]), is_visible);
       }
       new_largest[0] = max(new_largest[0], s[j]);
     }

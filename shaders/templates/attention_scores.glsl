@@ -16,7 +16,9 @@ int end_of_keys(int query) { return {{ "min(KEYS, offset + query + 1)" if is_cau
 
 float score(float product) { return {{ "SOFTCAP * exact_tanh(product * SCALE / SOFTCAP)" if has_softcap else "product * SCALE" }}; }
 
-// A row that is hidden so far has no maximum to subtract, and in the end gives zeros, as in PyTorch.
+float biased(float score, float bias) { return {{ "bias == FILL ? bias : " if has_fill else "" }}score + bias; }
+
+// A row that is hidden so far has no maximum to subtract.
 float reference(float largest) { return largest == -INFINITY ? 0.0 : largest; }
 
 // What turns weights into shares, given their sum and the score that they are relative to.
@@ -26,6 +28,6 @@ float normalizer(int head, float sum, float largest) {
   load_sink(head, sink);
   sum += exp(min(sink[0] - reference(largest), 80.0));  // any more would overflow, and leave no share either
 {% endif %}
-  return sum == 0.0 ? 0.0 : 1.0 / sum;
+  return sum == 0.0 ? HIDDEN_ROW : 1.0 / sum;
 }
 

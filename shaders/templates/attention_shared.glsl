@@ -50,7 +50,7 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
 {% if has_bias %}
         load_bias(batch, head, min(query + r, QUERIES - 1), min(key, KEYS - 1), bias);
 {% endif %}
-        s[j][r] = is_visible(query + r, key) ? score(s[j][r]) + bias[0] : -INFINITY;
+        s[j][r] = is_visible(query + r, key) ? biased(score(s[j][r]), bias[0]) : -INFINITY;
       }
       new_largest[0] = max(new_largest[0], s[j]);
     }

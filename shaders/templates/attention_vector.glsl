@@ -66,7 +66,7 @@
 {% if has_bias %}
         load_bias(batch, first_head + {{ head }}, query, min(key, end - 1), bias);
 {% endif %}
-        s[j] = key < end ? score(s[j]) + bias[0] : -INFINITY;
+        s[j] = key < end ? biased(score(s[j]), bias[0]) : -INFINITY;
         largest = max(largest, s[j]);
       }
       const float rescale = exp(largest{{ head }} - reference(largest));
