@@ -8,12 +8,13 @@ from vkdelegate.compiler.ir.expressions import Const, Scalar, Tensor, cast, cons
 from vkdelegate.compiler.ir.operations import where
 from vkdelegate.compiler.ir.primitives import as_position, pointwise
 from vkdelegate.compiler.ops.common import Input, compute_dtype, convert, expand, promote, read
-from vkdelegate.compiler.ops.registry import lowers
+from vkdelegate.compiler.ops.registry import Lowering, lowers
 from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE
 from vkdelegate.serialization.graph import Value
 from vkdelegate.serialization.symbolic import at_least
 
 Formula = Callable[..., Scalar]
+FORMULAS: set[Lowering] = set()
 
 
 def formula(*names: str, operand_dtype: Callable[..., str] | None = None) -> Callable[[Formula], Formula]:
@@ -28,6 +29,7 @@ def formula(*names: str, operand_dtype: Callable[..., str] | None = None) -> Cal
                 lambda at: function(*(x if x is None or isinstance(x, str) else read(x, at, dtype) for x in arguments)),
             )
 
+        FORMULAS.add(lowering)
         return function
 
     return register

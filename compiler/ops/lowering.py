@@ -13,6 +13,7 @@ from vkdelegate.compiler.ops.in_place import IN_PLACE
 from vkdelegate.compiler.ops.measures import UNMEASURED, Measures, is_measure
 from vkdelegate.compiler.ops.registry import TAKES_ALL_RESULTS, reason_for_missing
 from vkdelegate.compiler.ops.rms_norms import with_rms_norms
+from vkdelegate.compiler.ops.single_rows import with_single_rows
 from vkdelegate.compiler.ops.spelled_attention import with_attention
 from vkdelegate.compiler.ops.views import COMPLEX_VIEWS
 from vkdelegate.serialization.conditions import Condition
@@ -92,7 +93,7 @@ def _conform(tensor: Tensor, declared: Value) -> Tensor:
 
 def lower(graph: Graph) -> Lowered:
     """Every state is first tried in place. One whose old contents turn out to be needed is then copied instead."""
-    graph = with_attention(with_rms_norms(graph))
+    graph = with_attention(with_rms_norms(with_single_rows(graph)))
     states = {state: Source(state.shape, state.dtype, "state", state) for state, _ in graph.updates}
     writable = set(states.values())
     while True:
