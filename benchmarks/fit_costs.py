@@ -28,7 +28,7 @@ TIMED = Target(
     tuple(FEATURES), 1024, 48 << 10, subgroup_size=32, matrix_shape=(16, 16, 16), family="nvidia", compute_units=132
 )
 STAND_INS = {"matmul_integer": "matmul_shared"}  # not timed; it has that one's frame, with as many bytes for each step
-EMPHASIS = 1.5  # a variant's weight falls with this power of its time over the best, since losers matter less
+EMPHASIS = 4  # a variant's weight falls with this power of its time over the best, since losers matter less
 
 Prices = dict[str, dict[str, float]]
 
