@@ -39,7 +39,9 @@ def with_split_keys(attention: Attention) -> Tensor:
     batch, queries, heads, _ = attention.shape
     splits, size = min(upper(attention.keys.shape[2]) // _KEYS_PER_SPLIT, _MAX_SPLITS), attention.values.shape[3]
     shape, scoring = (batch, queries * splits, heads, size + ROW_ALIGNMENT), attention.scoring
-    parts = replace(attention, shape=shape, splits=splits, sinks=None, scoring=replace(scoring, hidden_row_is_nan=False))
+    parts = replace(
+        attention, shape=shape, splits=splits, sinks=None, scoring=replace(scoring, hidden_row_is_nan=False)
+    )
 
     def joined(at: At) -> Scalar:
         image, query, head, column = at
