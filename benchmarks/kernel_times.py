@@ -44,7 +44,7 @@ DATA = Path(__file__).with_name("kernel_times")
 CONTEXT = 8192
 POSITIONS = (256, 4096)
 SECONDS = 0.08  # for all variants at one size
-WARM_UP_SECONDS = 0.15
+WARM_UP_SECONDS = 0.5  # an idle GPU is slow to raise its clock
 HOPELESS = 4  # a variant that the present prices put this many times above the best is not timed
 DECODER_LAYERS, DECODER_VOCABULARY = 4, 16384  # quicker to export, and 1B still outgrows any cache
 

@@ -14,7 +14,7 @@ from vkdelegate.compiler.kernels.cost_model import (
     price_list,
 )
 from vkdelegate.compiler.kernels.family import FALLBACK_PENALTY, Costs, Job, Launch
-from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, Tiling, tiling
+from vkdelegate.compiler.kernels.matmul_tiling import OPERAND_DTYPES, Tiling, tiling, transposed_rows
 from vkdelegate.compiler.passes.few_rows import suits_matvec
 from vkdelegate.serialization.dtypes import BITS
 from vkdelegate.serialization.symbolic import Dim, ceil_div, upper
@@ -147,6 +147,8 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         "K_VECTORS": k // (tiles.tile[2] // tiles.step_vectors),
         "STEP_VECTORS": tiles.step_vectors,
         "SHARED_VECTORS": tiles.shared_vectors,
+        "RUN_A": transposed_rows(variant, tiles, tiles.tile[0]),
+        "RUN_B": transposed_rows(variant, tiles, tiles.tile[1]),
         "WIDTH": width,
     }
     if scales:

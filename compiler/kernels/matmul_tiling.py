@@ -15,6 +15,8 @@ OPERAND_DTYPES = {
     "matmul_integer": "int8",
 }
 _SMALL_SHARED_VECTORS = 1024
+_WORDS_PER_VECTOR = 4
+_WORD_BY_WORD = ("matmul_shared", "matmul_half")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,12 @@ def tiling(variant: Variant, target: Target) -> Tiling | None:
     if needed * 16 + moments * 8 > target.max_shared_bytes:
         return None
     return Tiling(is_cooperative, block, tile, threads, step_vectors, passes, needed)
+
+
+def transposed_rows(variant: Variant, tiles: Tiling, rows: int) -> int:
+    """How many neighbours among an operand's `rows` a thread loads, to transpose them in its registers."""
+    loads, rest = divmod(rows * tiles.step_vectors, tiles.threads)
+    return math.gcd(loads, _WORDS_PER_VECTOR) if variant.template in _WORD_BY_WORD and not rest else 1
 
 
 def has_matrix_units(target: Target) -> bool:

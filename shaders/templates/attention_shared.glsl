@@ -3,19 +3,26 @@
 {% extends "attention_frame.glsl" %}
 {% import "combine.glsl" as combine with context %}
 {% block core %}
+{# Two teams alternate where shuffles reach that far. NVIDIA reads shared memory faster when neighbours pair up on an address. #}
+{% set lane_stride = 2 if 2 * lanes <= shuffle_span and rows > 4 else 1 %}
+#define LANE_STRIDE {{ lane_stride }}
 #define LANES {{ lanes }}
 #define OWN_KEYS (COLUMNS / LANES)
 #define OWN_VECTORS (VALUE_VECTORS / LANES)
 #define KEYS_BASE (ROWS * KEY_ROW)
 #define WEIGHT_ROW (ROWS / 4 + 1)
+// Loops are written out this many rounds at a time. Whole, they outgrow the instruction cache.
+#define VECTORS_AT_ONCE {{ 1 if is_lean or key_vectors % 4 else 4 }}
+#define KEYS_AT_ONCE {{ 1 if is_lean else 8 }}
 
 shared vec4 weights[COLUMNS * WEIGHT_ROW];
-{{ combine.define("max_lanes", "vec4", 1, lanes, 1, "max(a, b)") }}
-{{ combine.define("sum_lanes", "vec4", 1, lanes, 1, "a + b") }}
+{{ combine.define("max_lanes", "vec4", 1, lanes, lane_stride, "max(a, b)") }}
+{{ combine.define("sum_lanes", "vec4", 1, lanes, lane_stride, "a + b") }}
 {% endblock %}
 
 {% block attend %}
-  const int lane = umod(thread, LANES), team = udiv(thread, LANES);
+  const int lane = umod(udiv(thread, LANE_STRIDE), LANES);
+  const int team = udiv(thread, LANES * LANE_STRIDE) * LANE_STRIDE + umod(thread, LANE_STRIDE);
   const int query = first_query + team * 4;
   vec4 outputs[4][OWN_VECTORS];
   [[unroll]] for (int r = 0; r < 4; r++) {
@@ -30,14 +37,16 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
 
     vec4 s[OWN_KEYS];
     [[unroll]] for (int j = 0; j < OWN_KEYS; j++) s[j] = vec4(0.0);
-    // Written out for a wider head, this takes some drivers minutes to compile.
-    [[{{ "unroll" if key_vectors <= 16 and not is_lean else "dont_unroll" }}]] for (int d = 0; d < KEY_VECTORS; d++) {
-      vec4 q[4];
-      [[unroll]] for (int r = 0; r < 4; r++) q[r] = uintBitsToFloat(tile[(team * 4 + r) * KEY_ROW + d]);
-      [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
-        const vec4 k = uintBitsToFloat(tile[KEYS_BASE + (j * LANES + lane) * KEY_ROW + d]);
-        [[unroll]] for (int r = 0; r < 4; r++) {
-          s[j][r] = fma(q[r].w, k.w, fma(q[r].z, k.z, fma(q[r].y, k.y, fma(q[r].x, k.x, s[j][r]))));
+    [[dont_unroll]] for (int first = 0; first < KEY_VECTORS; first += VECTORS_AT_ONCE) {
+      [[unroll]] for (int round = 0; round < VECTORS_AT_ONCE; round++) {
+        const int d = first + round;
+        vec4 q[4];
+        [[unroll]] for (int r = 0; r < 4; r++) q[r] = uintBitsToFloat(tile[(team * 4 + r) * KEY_ROW + d]);
+        [[unroll]] for (int j = 0; j < OWN_KEYS; j++) {
+          const vec4 k = uintBitsToFloat(tile[KEYS_BASE + (j * LANES + lane) * KEY_ROW + d]);
+          [[unroll]] for (int r = 0; r < 4; r++) {
+            s[j][r] = fma(q[r].w, k.w, fma(q[r].z, k.z, fma(q[r].y, k.y, fma(q[r].x, k.x, s[j][r]))));
+          }
         }
       }
     }
@@ -73,11 +82,14 @@ shared vec4 weights[COLUMNS * WEIGHT_ROW];
     [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
       [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] *= rescale[r];
     }
-    [[{{ "dont_unroll" if is_lean else "unroll" }}]] for (int j = 0; j < COLUMNS; j++) {
-      const vec4 weight = weights[j * WEIGHT_ROW + team];
-      [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
-        const vec4 value = uintBitsToFloat(tile[KEYS_BASE + j * VALUE_ROW + v * LANES + lane]);
-        [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] += weight[r] * value;
+    [[dont_unroll]] for (int first = 0; first < COLUMNS; first += KEYS_AT_ONCE) {
+      [[unroll]] for (int round = 0; round < KEYS_AT_ONCE; round++) {
+        const int j = first + round;
+        const vec4 weight = weights[j * WEIGHT_ROW + team];
+        [[unroll]] for (int v = 0; v < OWN_VECTORS; v++) {
+          const vec4 value = uintBitsToFloat(tile[KEYS_BASE + j * VALUE_ROW + v * LANES + lane]);
+          [[unroll]] for (int r = 0; r < 4; r++) outputs[r][v] += weight[r] * value;
+        }
       }
     }
     barrier();

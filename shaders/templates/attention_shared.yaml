@@ -8,3 +8,4 @@ axes:
     - {rows: 16, columns: 8, lanes: 8}
     - {rows: 4, columns: 8, lanes: 8}
     - {rows: 32, columns: 16, lanes: 16}
+    - {rows: 64, columns: 32, lanes: 16}

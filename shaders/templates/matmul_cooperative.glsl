@@ -9,8 +9,6 @@
 #define worker_m umod(udiv(int(gl_SubgroupID), GRID_N), GRID_M)
 #define worker_slice udiv(int(gl_SubgroupID), GRID_M * GRID_N)
 
-#define B_ORDER xyzw
-
 Sums sums[BLOCKS_M][BLOCKS_N];
 
 // One vector of padding spreads the rows over the memory banks.

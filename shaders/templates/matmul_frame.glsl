@@ -2,7 +2,7 @@
 
    A workgroup owns a TILE_M x TILE_N tile and walks K in steps. Its workers (subgroups or threads, as the
    core decides) form a GRID_M x GRID_N x SLICES grid. Slices split each step's K between them, which keeps
-   a small tile busy. A core defines B_ORDER, row_start, clear, multiply and stage_results. #}
+   a small tile busy. A core defines row_start, clear, multiply and stage_results. #}
 {% extends "kernel.glsl" %}
 {% block declarations %}
 #define TILE_M ({{ tile_m }} * BLOCK_M)
@@ -40,11 +40,18 @@ ivec3 corner;  // the batch, the first column and the first vector of K that `ti
 
 int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row) * RESULT_ROW + udiv(column, 4); }
 
+// A thread loads runs of RUN_A or RUN_B neighbouring rows, and shares each run with its squares of words transposed.
+// When the core reads them, a row's words then lie in one bank of NVIDIA's registers, and its sums can lie in the other.
+#define WORD(vectors, i, word, run) vectors[i / run * run + word % run][word / run * run + i % run]
+#define TRANSPOSED(v, i, run) uvec4(WORD(v, i, 0, run), WORD(v, i, 1, run), WORD(v, i, 2, run), WORD(v, i, 3, run))
+
 {% block core %}{% endblock %}
 
 #define LOADS_A ((TILE_M * STEP_VECTORS + THREADS - 1) / THREADS)
 #define LOADS_B ((TILE_N * STEP_VECTORS + THREADS - 1) / THREADS)
 #define LOAD_ROWS (THREADS / STEP_VECTORS)
+
+int row_of(int load, int run) { return (load / run * LOAD_ROWS + udiv(thread, STEP_VECTORS)) * run + load % run; }
 
 {% if normalizes %}
 {% include "matmul_moments.glsl" %}
@@ -52,38 +59,38 @@ int result_at(int slice, int row, int column) { return (slice * PASS_ROWS + row)
 
 // Loads past an edge repeat the last. Such rows' results are never stored, and such columns are shared as zeros.
 void fetch(int batch, int first_m, int first_n, int step, out uvec4 a[LOADS_A], out uvec4 b[LOADS_B]) {
-  const int row = udiv(thread, STEP_VECTORS), wanted = step * STEP_VECTORS + umod(thread, STEP_VECTORS);
+  const int wanted = step * STEP_VECTORS + umod(thread, STEP_VECTORS);
   const int k = K_VECTORS % STEP_VECTORS == 0 ? wanted : min(wanted, K_VECTORS - 1);
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
-    const int m = min(first_m + min(row + i * LOAD_ROWS, TILE_M - 1), M - 1);
+    const int m = min(first_m + min(row_of(i, RUN_A), TILE_M - 1), M - 1);
     a[i] = load_a(batch, m, k);
   }
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
-    const int n = min(first_n + min(row + i * LOAD_ROWS, TILE_N - 1), N - 1);
+    const int n = min(first_n + min(row_of(i, RUN_B), TILE_N - 1), N - 1);
     b[i] = load_b(batch, n, k);
   }
 }
 
 void share(int step, uvec4 a[LOADS_A], uvec4 b[LOADS_B]) {
-  const int row = udiv(thread, STEP_VECTORS), k = umod(thread, STEP_VECTORS);
+  const int k = umod(thread, STEP_VECTORS);
   const bool is_inside = K_VECTORS % STEP_VECTORS == 0 || step * STEP_VECTORS + k < K_VECTORS;
   [[unroll]] for (int i = 0; i < LOADS_A; i++) a[i] = is_inside ? finish_load_a(a[i]) : uvec4(0);
   [[unroll]] for (int i = 0; i < LOADS_B; i++) b[i] = is_inside ? finish_load_b(b[i]) : uvec4(0);
 {% if normalizes %}
   if (is_centring && is_inside) {
-    [[unroll]] for (int i = 0; i < LOADS_A; i++) a[i] = centred(a[i], row + i * LOAD_ROWS);
+    [[unroll]] for (int i = 0; i < LOADS_A; i++) a[i] = centred(a[i], row_of(i, RUN_A));
   }
 {% endif %}
   [[unroll]] for (int i = 0; i < LOADS_A; i++) {
-    const int m = row + i * LOAD_ROWS;
-    if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[row_start(m) + k] = a[i];
+    const int m = row_of(i, RUN_A);
+    if (TILE_M % LOAD_ROWS == 0 || m < TILE_M) tile[row_start(m) + k] = TRANSPOSED(a, i, RUN_A);
 {% if normalizes %}
     add_moments(i, a[i]);
 {% endif %}
   }
   [[unroll]] for (int i = 0; i < LOADS_B; i++) {
-    const int n = row + i * LOAD_ROWS;
-    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[row_start(TILE_M + n) + k] = b[i].B_ORDER;
+    const int n = row_of(i, RUN_B);
+    if (TILE_N % LOAD_ROWS == 0 || n < TILE_N) tile[row_start(TILE_M + n) + k] = TRANSPOSED(b, i, RUN_B);
   }
 }
 

@@ -2,7 +2,7 @@
 {% extends "matmul_shared.glsl" %}
 {% set has_short_sums = true %}
 {% block product %}
-#define B_ORDER xyzw
+#define HELD_COLUMNS RUN_B
 {% include "product_half.glsl" %}
 
 {% endblock %}

@@ -36,7 +36,7 @@ void settle_moments() {
     [[unroll]] for (int distance = 1; distance < NEIGHBOURS; distance *= 2) {
       moments[i] += subgroupShuffleXor(moments[i], distance);
     }
-    const int m = udiv(thread, STEP_VECTORS) + i * LOAD_ROWS;
+    const int m = row_of(i, RUN_A);
     if (umod(k, NEIGHBOURS) == 0 && m < TILE_M) row_moments[m][udiv(k, NEIGHBOURS)] = moments[i];
   }
   barrier();

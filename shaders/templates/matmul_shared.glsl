@@ -1,4 +1,5 @@
-{# The core for every device: a worker is a thread, with 4 x 4 blocks of single-precision sums. #}
+{# The core for every device: a worker is a thread, with 4 x 4 blocks of single-precision sums. It holds a vector
+   of each of its rows, and of HELD_COLUMNS of its columns at a time. #}
 {% extends "matmul_frame.glsl" %}
 {% block core %}
 // Four neighbours form a square. NVIDIA reads shared memory twice as fast when such threads pair up on each address.
@@ -7,13 +8,9 @@
 #define worker_slice udiv(thread, GRID_M * GRID_N)
 
 {% block product %}
-// Swapping neighbours puts the two factors of each product in different register banks.
-#define B_ORDER yxwz
+#define HELD_COLUMNS {{ "RUN_B" if is_lean else "(BLOCKS_N * 4)" }}
 
-Sum add_product(Sum sum, uvec4 a_bits, uvec4 b_bits, ivec3 place) {
-  const vec4 a = uintBitsToFloat(a_bits), b = uintBitsToFloat(b_bits);
-  return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
+Sum add_words(Sum sum, uint a, uint b) { return fma(uintBitsToFloat(a), uintBitsToFloat(b), sum); }
 {% endblock %}
 
 Sum4 sums[BLOCKS_M * 4][BLOCKS_N];
@@ -32,19 +29,32 @@ void clear() {
 #define EACH_SUM [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) [[unroll]] for (int j = 0; j < BLOCKS_N * 4; j++)
 
 void multiply() {
-{% set running_sum = "short_sums[i][j]" if has_short_sums is defined else "sums[i][j / 4][j % 4]" %}
 {% if has_short_sums is defined %}
+#define running_sum(i, j) short_sums[i][j]
   ShortSum short_sums[BLOCKS_M * 4][BLOCKS_N * 4];
   EACH_SUM short_sums[i][j] = ShortSum(0);
+{% else %}
+#define running_sum(i, j) sums[i][j / 4][j % 4]
 {% endif %}
   [[unroll]] for (int round = 0; round < STEP_VECTORS / SLICES; round++) {
     const int k = round * SLICES + worker_slice;
-    uvec4 a[BLOCKS_M * 4];
+    uvec4 a[BLOCKS_M * 4], b[HELD_COLUMNS];
     [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) a[i] = operand(i / 4 * GRID_M + worker_m, i % 4, k);
-    [[unroll]] for (int j = 0; j < BLOCKS_N * 4; j++) {
-      const uvec4 b = operand(TILE_M / 4 + j / 4 * GRID_N + worker_n, j % 4, k).B_ORDER;
-      const ivec3 place = corner + ivec3(0, (j / 4 * GRID_N + worker_n) * 4 + j % 4, k);
-      [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) {{ running_sum }} = add_product({{ running_sum }}, a[i], b, place);
+    [[unroll]] for (int part = 0; part < BLOCKS_N * 4 / HELD_COLUMNS; part++) {
+      [[unroll]] for (int column = 0; column < HELD_COLUMNS; column++) {
+        const int j = part * HELD_COLUMNS + column;
+        b[column] = operand(TILE_M / 4 + j / 4 * GRID_N + worker_n, j % 4, k);
+      }
+{% block products %}
+      [[unroll]] for (int word = 0; word < 4; word++) {
+        [[unroll]] for (int column = 0; column < HELD_COLUMNS; column++) {
+          const int j = part * HELD_COLUMNS + column;
+          [[unroll]] for (int i = 0; i < BLOCKS_M * 4; i++) {
+            running_sum(i, j) = add_words(running_sum(i, j), WORD(a, i, word, RUN_A), WORD(b, column, word, RUN_B));
+          }
+        }
+      }
+{% endblock %}
     }
   }
 {% if has_short_sums is defined %}
