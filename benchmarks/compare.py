@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import models
-from contest import Contest, Row
+from contest import ROUNDS, Contest, Row
 from measuring import SPAWN
 from rich.console import Console
 from rich.table import Table
@@ -26,8 +26,8 @@ from rich.table import Table
 from vkdelegate.runtime.vulkan.adapter import pick_adapter
 
 PRECISIONS = ("fp32", "fp16")
-# Each with whether it is timed.
-STEPS = ((Contest.prepare, False), (Contest.time, True), (Contest.compile, False), (Contest.time_compiled, True))
+# Each with whether it needs the machine alone.
+STEPS = ((Contest.prepare, False), (Contest.start, True), (Contest.compile, False), *[(Contest.time, True)] * ROUNDS)
 
 _contest: Contest  # that of this process
 
@@ -45,12 +45,12 @@ def run_cases(cases: Sequence[str], folder: Path, options: argparse.Namespace) -
     """Each in a process of its own. One that fails is reported, and left out."""
     with ExitStack() as stack:
         processes = {c: stack.enter_context(ProcessPoolExecutor(1, SPAWN, _start, (c, folder, options))) for c in cases}
-        for step, is_timed in STEPS:
+        for step, is_alone in STEPS:
             print(f"{step.__name__}: {', '.join(processes)}", file=sys.stderr, flush=True)
             taken = {}
             for case, process in processes.items():
                 taken[case] = process.submit(_take, step)
-                if is_timed:
+                if is_alone:
                     wait([taken[case]])
             for case, outcome in taken.items():
                 if error := outcome.exception():

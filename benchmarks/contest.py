@@ -5,8 +5,10 @@ import contextlib
 import copy
 import json
 import math
+import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import models
 import numpy as np
 import runners
 import torch
-from measuring import measure, relative_error
+from measuring import Run, measure, relative_error
 
 from vkdelegate.runtime import load
 
@@ -22,6 +24,7 @@ MOST_FP32_ERROR = 1e-4
 TIMES_HALFS_ERROR = {"fp16": 2, "fp16-fast": 5}
 # A peer is held to a looser standard, so that a doubt never counts in our favour.
 PEER_ERROR_FACTOR, LEAST_PEER_LIMIT = 5, 0.02
+ROUNDS = 3  # the median counts, since a host or a GPU is at times slow for seconds on end
 
 Row = dict[str, dict[str, float]]  # by runtime and precision
 
@@ -49,7 +52,9 @@ class Contest:
             options.compile and self.has_cuda and "fp16" in self.precisions and case not in models.PROFILED
         )
         self.files: dict[str, tuple[Path, Path | None]] = {}  # each with the profile to load it under
-        self.row: Row = {}
+        self.programs = contextlib.ExitStack()
+        self.runs: dict[str, Run] = {}
+        self.rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def prepare(self) -> None:
         """Writes the files that are missing, and fills the shader cache."""
@@ -70,27 +75,27 @@ class Contest:
         if self.has_ncnn and not (self.folder / f"{self.case}.ncnn.bin").exists():
             runners.convert_for_ncnn(self.model, self.example, self.folder / self.case)
 
-    def time(self) -> None:
+    def start(self) -> None:
         """cuDNN chooses its kernels here, undisturbed, and the compiled graph uses those too."""
         for name, (path, profile) in self.files.items():
-            with runners.ours(path, self.example, profile) as run:
-                self.row[name] = measure(run, self.reference, self.options.seconds)
+            self.runs[name] = self.programs.enter_context(runners.ours(path, self.example, profile))
         for precision in self.precisions:
             if self.has_cuda:
                 run = runners.cuda_graph(self.model, self.example, precision, compiles=False)
-                self.row[f"CUDA graph {precision}"] = measure(run, self.reference, self.options.seconds)
+                self.runs[f"CUDA graph {precision}"] = run
             if self.has_ncnn:
-                self.row[f"ncnn {precision}"] = self._time_ncnn(precision)
+                self.rounds[f"ncnn {precision}"].append(self._time_ncnn(precision))
 
     def compile(self) -> None:
         if self.is_compiled:
-            self._compiled = runners.cuda_graph(self.model, self.example, "fp16", compiles=True)
+            self.runs["compiled graph fp16"] = runners.cuda_graph(self.model, self.example, "fp16", compiles=True)
 
-    def time_compiled(self) -> None:
-        if self.is_compiled:
-            self.row["compiled graph fp16"] = measure(self._compiled, self.reference, self.options.seconds)
+    def time(self) -> None:
+        for name, run in self.runs.items():
+            self.rounds[name].append(measure(run, self.reference, self.options.seconds / ROUNDS))
 
     def judged(self) -> Row:
+        self.programs.close()
         limits = {"fp32": MOST_FP32_ERROR}
         if "fp16" in self.precisions:
             error_of_half = self._half_error()
@@ -102,7 +107,14 @@ class Contest:
                 limit if name.startswith("vkdelegate") else max(PEER_ERROR_FACTOR * limit, LEAST_PEER_LIMIT)
             )
 
-        return {name: cell | {"is_right": is_right(name, cell["error"])} for name, cell in self.row.items()}
+        return {
+            name: {
+                "ms": statistics.median(cell["ms"] for cell in cells),
+                "error": max(cell["error"] for cell in cells),
+                "is_right": all(is_right(name, cell["error"]) for cell in cells),
+            }
+            for name, cells in self.rounds.items()
+        }
 
     def _written(self, write: Callable[..., None], precision: str) -> Path:
         path = self.folder / f"{self.case}.{write.__name__}.{precision}.pte"
@@ -112,7 +124,7 @@ class Contest:
 
     def _half_error(self) -> float:
         if self.has_cuda:
-            return self.row["CUDA graph fp16"]["error"]
+            return self.rounds["CUDA graph fp16"][0]["error"]
         return half_error(self.model, self.example, self.reference)
 
     def _time_ncnn(self, precision: str) -> dict[str, float]:

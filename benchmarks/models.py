@@ -10,12 +10,12 @@ BATCH_ONE = ("mobilenet_v2", "resnet50", "vit_b16", "minilm", "bert_base", "whis
 BATCHED = ("resnet50@32", "bert_base@32")
 # The cost model was fitted to none of the next. These were not looked at while the kernels were written, either.
 UNSEEN = (
-    *("googlenet", "mnasnet1_0", "regnet_y_800mf", "shufflenet_v2_x1_0@2", "squeezenet1_1@4", "swin_t"),
-    *("hf_electra@4", "hf_gpt2", "hf_t5@2", "hf_wav2vec2"),
+    *("googlenet", "mnasnet1_0", "regnet_y_800mf", "shufflenet_v2_x1_0@2", "squeezenet1_1@4"),
+    *("hf_beit", "hf_electra@4", "hf_gpt2", "hf_t5@2", "hf_wav2vec2"),
 )
 PROFILED = (
     *("resnet18", "efficientnet_b0", "convnext_tiny", "mobilenet_v3_large", "distilbert@4", "vit_s16@2"),
-    *("convnext_tiny@8", "resnext50_32x4d@8", "vgg16@8", "hf_albert"),
+    *("convnext_tiny@8", "resnext50_32x4d@8", "vgg16@8", "hf_albert", "swin_t"),
 )
 
 _IMAGE = (3, 224, 224)
