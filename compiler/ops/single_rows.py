@@ -18,7 +18,7 @@ _NORMS = ("aten.native_layer_norm.default", "aten.rms_norm.default", "folded.lay
 
 class _Row(NamedTuple):
     axis: int  # from the end, as broadcasting counts
-    index: int  # 0 or -1
+    place: int  # 0 or -1
 
 
 def _row_taken(node: Node) -> _Row | None:
@@ -91,7 +91,7 @@ def with_single_rows(graph: Graph) -> Graph:
     def copy(node: Node, row: _Row) -> Iterator[Node]:
         operands = _operands_by_row(node, row.axis)
         for x in (x for x in operands.values() if (x, row) not in narrowed):
-            cut: dict[str, Argument] = {"self": x, "dim": row.axis, "start": row.index, "end": None, "step": 1}
+            cut: dict[str, Argument] = {"self": x, "dim": row.axis, "start": row.place, "end": None, "step": 1}
             yield replace(node, op="aten.slice.Tensor", arguments=cut, results=(narrow(x, row),))
         changed = {name: narrow(x, row) for name, x in operands.items()}
         results = tuple(narrow(result, row) for result in node.results)

@@ -70,7 +70,7 @@ class _Recognizer:
             return node
         queries, keys = scores.product.arguments.values()
         assert isinstance(weights, Value) and isinstance(queries, Value) and isinstance(values, Value)
-        biases = (*scores.addends, scores.hiding) if scores.hiding else scores.addends
+        biases: list[_Addend | _Hiding] = [*scores.addends, *([scores.hiding] if scores.hiding else [])]
         keeps_shape = scores.product.results[0].shape == weights.shape
         keeps_rows = all(step[-2:] == weights.shape[1:] for step in (shape, *(bias.shape for bias in biases)))
         fits = fits_one_kernel(queries.shape[2], values.shape[2], values.shape[1]) and len(biases) <= _MOST_BIASES
