@@ -11,7 +11,7 @@ from vkdelegate.compiler.ops.common import Input, compute_dtype, convert, expand
 from vkdelegate.compiler.ops.registry import Lowering, lowers
 from vkdelegate.serialization.dtypes import FLOATS, ITEMSIZE
 from vkdelegate.serialization.graph import Value
-from vkdelegate.serialization.symbolic import at_least
+from vkdelegate.serialization.symbolic import at_least, symbols_in
 
 Formula = Callable[..., Scalar]
 FORMULAS: set[Lowering] = set()
@@ -44,9 +44,12 @@ def _is(value: Scalar, number: float) -> bool:
 
 
 def _at_most(a: Scalar, b: Scalar) -> Scalar:
-    """Transformers masks nothing by `arange(n) >= 0`, which should cost nothing."""
+    """Transformers masks nothing by `arange(n) >= 0`, which should cost nothing.
+
+    A comparison of sizes stays, since it may be the check that their bounds rest on.
+    """
     low, high = as_position(a), as_position(b)
-    is_sure = low is not None and high is not None and at_least(high, low)
+    is_sure = low is not None and high is not None and not symbols_in(low, high) and at_least(high, low)
     return constant(True, "bool") if is_sure else a <= b
 
 
