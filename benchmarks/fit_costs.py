@@ -88,6 +88,8 @@ def main() -> None:
     parser.add_argument("--tables", type=Path, default=DATA)
     rows = list(rows_in(parser.parse_args().tables))
     prices = fit(rows)
+    if missing := cost_model.prices().keys() - prices.keys():
+        raise SystemExit(f"The tables have no timings of {', '.join(sorted(missing))}, so the prices stay as they are")
     PRICES.write_text(json.dumps(prices, indent=1) + "\n")
 
     losses = defaultdict(list)

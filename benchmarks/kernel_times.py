@@ -158,8 +158,11 @@ def _problem(job: Job, inputs: list[Array]) -> Problem:
 
 
 def _hopeful(job: Job) -> list[Variant]:
+    """With the register tiles where no matrix units compete. They lose here, but other GPUs need their prices."""
     costs = candidates(job)
-    cheap = (variant for variant, cost in costs.items() if cost < HOPELESS * min(costs.values()))
+    wanted = () if any(variant.template == "matmul_cooperative" for variant in costs) else ("matmul_register",)
+    limit = HOPELESS * min(costs.values())
+    cheap = (variant for variant, cost in costs.items() if cost < limit or variant.template in wanted)
     return [variant for variant in cheap if dict(variant.choices).get("shuffle", True)]
 
 
