@@ -73,7 +73,7 @@ class Program:
         `out`, such as the result of an earlier run, gives arrays to fill instead. An input that the model
         mutates is changed in place, unless it is read-only.
         """
-        self._check_devices((*inputs, *out) if isinstance(out, Sequence) else inputs)
+        self._check_devices((*inputs, *out) if out is not None and isinstance(out, Sequence) else inputs)
         return self._take_turn(self._run, self._file.method(method), inputs, out, on_device)
 
     def reset(self) -> None:

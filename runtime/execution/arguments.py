@@ -44,7 +44,7 @@ def check_count(method: str, parameters: Sequence[Parameter], given: Sequence[An
 
 def shape_key(parameters: Sequence[Parameter], arrays: Sequence[NDArray[Any]]) -> tuple[Any, ...]:
     """The same for inputs that give the same sizes."""
-    return tuple(array.shape if item.equals is None else int(array) for array, item in zip(arrays, parameters))
+    return tuple([array.shape if item.equals is None else int(array) for array, item in zip(arrays, parameters)])
 
 
 def as_input(given: Any, parameter: Parameter) -> Any:

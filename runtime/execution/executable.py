@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_input, check_conditions, shape_key, solve_sizes
 from vkdelegate.runtime.execution.courier import Courier, trimmed
 from vkdelegate.runtime.execution.device_arrays import DeviceArray
+from vkdelegate.runtime.execution.faults import Fault
 from vkdelegate.runtime.execution.launches import BoundDispatches, Repetition, Turn, once, unrolled
 from vkdelegate.runtime.execution.loans import Landing
 from vkdelegate.runtime.execution.script import Script
@@ -20,28 +21,29 @@ from vkdelegate.runtime.execution.transfers import copy_on_host
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
 from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
-from vkdelegate.runtime.vulkan.commands import NO_ESCORT, Escort, Recording
+from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images
 from vkdelegate.runtime.vulkan.memory import Placement, Region
 from vkdelegate.runtime.vulkan.pipelines import building_pipelines
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError
-from vkdelegate.serialization.plan import FAULT_BYTES, Dispatch, Plan, Port, Role
+from vkdelegate.serialization.plan import Dispatch, Plan, Port, Role
 from vkdelegate.serialization.symbolic import Atom, atoms, evaluate, product, replace, upper
 from vkdelegate.serialization.target import Target
 from vkdelegate.shaders.toolchain import Progress
 
 Array = NDArray[Any]
 
+_Result = TypeVar("_Result")
 Finish = Callable[[], list[Array]]
 Recorder = Callable[[Recording, range | None], None]
 # Above this size, a copy moves an output over the bus faster than the shader's own writes.
 _LARGEST_DIRECT_OUTPUT = 1 << 16
 
 
-class _Destination(Enum):
-    """Where a run's large outputs go, if not to a landing."""
+class _Destination(IntEnum):
+    """Where a run's large outputs go, if not to a landing. A plain enum would be slow to hash."""
 
     HOST = auto()
     DEVICE = auto()
@@ -84,7 +86,7 @@ class Executable:
         self._regions: dict[int, Region] = {}
         # Whatever writes state reads the fault first, so then it has to be near the device.
         faults = self._place(Placement.HOST_WRITES if plan.changes_state else Placement.HOST, Role.FAULT)
-        self._fault = (faults[0].host if faults else np.zeros(FAULT_BYTES, np.uint8)).view(np.uint32)
+        self._fault = Fault(faults[0] if faults else None, plan.faults)
         reports = (region.host.view(np.int32) for region in self._place(Placement.HOST, Role.REPORT))
         self._reports = dict(zip(self._numbers(Role.REPORT), reports))
         self._load(weights, options.progress)
@@ -113,55 +115,90 @@ class Executable:
 
     def run(self, given: Sequence[Any], on_device: bool = False) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one."""
-        sizing, before = self._write_inputs(given)
-        if on_device:
-            after, arrays = self._courier.fetch(sizing.outputs)
-            self._run(sizing, _Destination.DEVICE, Escort(before, after))
-            return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
-        landing = self._lender.free_landing() if sizing.is_staged else None
-        self._run(sizing, landing or _Destination.HOST, Escort(before))
-        return self._outputs_on_host(sizing, landing)
+        return self._whole(self._start_for_device if on_device else self._start_for_host, given)
 
     def start(self, given: Sequence[Any]) -> Finish:
         """The first half of `run`. The caller must call the second, or else have the device abandon the work."""
-        if self.plan.loops or self.plan.changes_state:
-            return partial(self.run, given)
-        sizing, before = self._write_inputs(given)
-        landing = self._lender.free_landing() if sizing.is_staged else None
-        recording = self._script(sizing, landing or _Destination.HOST).ending
-        self._fault.fill(0)
-        recording.start(Escort(before))
-
-        def finish() -> list[Array]:
-            try:
-                recording.wait(self._timeout)
-            except DeviceError as error:
-                raise _naming_the_longest(error, self.plan.dispatches) from error
-            if fault := self._fault_message():
-                raise InputError(fault)
-            return self._outputs_on_host(sizing, landing)
-
-        return finish
+        return partial(self.run, given) if self.plan.loops or self.plan.changes_state else self._start_for_host(given)
 
     def feed(self, given: Sequence[Any], sequel: Callable[[Region], Recording]) -> None:
         """A run whose first output goes only to the recording that `sequel` gives for it."""
-        sizing, before = self._write_inputs(given)
-        self._run(sizing, _Destination.DEVICE, Escort(before, sequel(self.region_of(self.plan.outputs[0]))))
+        self._whole(partial(self._start_for_sequel, sequel), given)
 
     def region_of(self, port: Port) -> Region:
         return self._regions[port.buffer]
 
-    def _run(self, sizing: _Sizing, destination: Landing | _Destination, escort: Escort) -> None:
-        script = self._script(sizing, destination)
-        self._state.version += self.plan.changes_state
-        self._submit(script, self.plan.dispatches, self._timeout, escort)
-        if fault := self._fault_message():
-            if self._has_spared_state():
-                self._state.version -= self.plan.changes_state
-            raise InputError(fault)
+    def _whole(self, start: Callable[[Sequence[Any]], Callable[[], _Result]], given: Sequence[Any]) -> _Result:
+        try:
+            return start(given)()
+        except BaseException as error:
+            if not isinstance(error, InputError):  # which comes before the device has work, or after it
+                self.scope.device.abandon_work()
+            raise
 
-    def _script(self, sizing: _Sizing, destination: Landing | _Destination) -> Script:
-        return sizing.recordings.by_destination.get(destination) or self._record_run(sizing, destination)
+    def _start_for_host(self, given: Sequence[Any]) -> Finish:
+        sizing, before = self._write_inputs(given)
+        landing = self._lender.free_landing() if sizing.is_staged else None
+        script = self._begin(sizing, landing or _Destination.HOST, before)
+        # The arrays are made while the device works, unless their sizes come from it.
+        outputs = None if self.plan.measures else self._outputs_on_host(sizing, landing)
+
+        def finish() -> list[Array]:
+            self._end(script)
+            return outputs or self._outputs_on_host(sizing, landing)
+
+        return finish
+
+    def _start_for_device(self, given: Sequence[Any]) -> Callable[[], list[Any]]:
+        sizing, before = self._write_inputs(given)
+        after, arrays = self._courier.fetch(sizing.outputs)
+        script = self._begin(sizing, _Destination.DEVICE, before, after)
+
+        def finish() -> list[DeviceArray]:
+            self._end(script)
+            return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
+
+        return finish
+
+    def _start_for_sequel(self, sequel: Callable[[Region], Recording], given: Sequence[Any]) -> Callable[[], None]:
+        sizing, before = self._write_inputs(given)
+        after = sequel(self.region_of(self.plan.outputs[0]))
+        return partial(self._end, self._begin(sizing, _Destination.DEVICE, before, after))
+
+    def _begin(
+        self,
+        sizing: _Sizing,
+        destination: Landing | _Destination,
+        before: Recording | None,
+        after: Recording | None = None,
+    ) -> Script:
+        """A run with loops, which may take several recordings, ends here too."""
+        script = sizing.recordings.by_destination.get(destination) or self._record_run(sizing, destination)
+        self._state.version += self.plan.changes_state
+        self._fault.clear()
+        try:
+            if self.plan.loops:
+                if before:
+                    before.run(self._timeout)
+                script.run(self._timeout, self._reports, self._fault)
+                if after:
+                    after.run(self._timeout)
+            else:
+                script.ending.start(before, after)
+        except DeviceError as error:
+            raise _naming_the_longest(error, self.plan.dispatches) from error
+        return script
+
+    def _end(self, script: Script) -> None:
+        try:
+            if not self.plan.loops:
+                script.ending.wait(self._timeout)
+        except DeviceError as error:
+            raise _naming_the_longest(error, self.plan.dispatches) from error
+        if message := self._fault.message():
+            if self._fault.has_spared_state():
+                self._state.version -= self.plan.changes_state
+            raise InputError(message)
 
     def _outputs_on_host(self, sizing: _Sizing, landing: Landing | None) -> list[Array]:
         outputs = self._measured_outputs(sizing) if self.plan.measures else sizing.outputs
@@ -213,29 +250,6 @@ class Executable:
     def _bound_to_host(self) -> BoundDispatches:
         """For sizes at which every output is small."""
         return self._bind(self._host)
-
-    def _submit(
-        self, script: Script, dispatches: Sequence[Dispatch], timeout: float, escort: Escort = NO_ESCORT
-    ) -> None:
-        self._fault.fill(0)
-        try:
-            if self.plan.loops:  # which may take several recordings
-                if escort.before:
-                    escort.before.run(timeout)
-                script.run(timeout, self._reports, self._fault)
-                if escort.after:
-                    escort.after.run(timeout)
-            else:
-                script.ending.run(timeout, escort)
-        except DeviceError as error:
-            raise _naming_the_longest(error, dispatches) from error
-
-    def _fault_message(self) -> str | None:
-        return self.plan.faults[code - 1] if (code := int(self._fault[0])) else None
-
-    def _has_spared_state(self) -> bool:
-        """A plan of version 1 has no word to say so."""
-        return self._fault.nbytes == FAULT_BYTES and not self._fault[1]
 
     @contextmanager
     def _blaming(self, buffers: Collection[int]) -> Iterator[None]:
@@ -292,9 +306,13 @@ class Executable:
             bound = BoundDispatches(temporary, setup, self._pipelines, self._regions, plan.pushed, self._max_groups)
             script = Script(temporary, map(Turn, range(len(setup))), partial(bound.record, {}))
             script.ending.finish()
-            self._submit(script, setup or plan.dispatches, DEFAULT_TIMEOUT)
-        if fault := self._fault_message():
-            raise InputError(fault)
+            self._fault.clear()
+            try:
+                script.ending.run(DEFAULT_TIMEOUT)
+            except DeviceError as error:
+                raise _naming_the_longest(error, setup or plan.dispatches) from error
+        if message := self._fault.message():
+            raise InputError(message)
         weights.keep({plan.buffers[number]: self._regions[number] for number in lasting})
 
     def _record_run(self, sizing: _Sizing, destination: Landing | _Destination) -> Script:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from vkdelegate.runtime.execution.faults import Fault
 from vkdelegate.runtime.execution.launches import Repetition, Turn
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
@@ -45,7 +46,7 @@ class Script:
         for recording in earlier:
             recording.finish()
 
-    def run(self, timeout: float, reports: Mapping[int, NDArray[Any]], fault: NDArray[Any]) -> None:
+    def run(self, timeout: float, reports: Mapping[int, NDArray[Any]], fault: Fault) -> None:
         if len(self._parts) == 1:
             return self.ending.run(timeout)
         deadline = time.perf_counter() + timeout
@@ -54,7 +55,7 @@ class Script:
             if isinstance(part, Recording):
                 return part.run(timeout)
             flag = reports[part.flag]
-            while not fault[0]:
+            while fault.message() is None:
                 if time.perf_counter() > deadline:
                     raise DeviceError(
                         f"a loop in the model had not ended after {timeout:g} s. "

@@ -22,10 +22,10 @@ _helpers = ThreadPoolExecutor(_THREADS)
 
 def copy_on_host(target: NDArray[Any], source: NDArray[Any]) -> None:
     """`target` is contiguous, and has the shape of `source`."""
-    count = min(target.nbytes // _BYTES_PER_THREAD, _THREADS)
-    if count < 2 or not source.flags.c_contiguous:
+    if target.nbytes < 2 * _BYTES_PER_THREAD or not source.flags.c_contiguous:
         target[...] = source
         return
+    count = min(target.nbytes // _BYTES_PER_THREAD, _THREADS)
     own, *others = zip(*(np.array_split(array.reshape(-1), count) for array in (target, source)))
     copies = [_helpers.submit(np.copyto, *pair) for pair in others]
     try:

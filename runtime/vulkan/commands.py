@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.runtime.vulkan.device import Scope
@@ -25,16 +25,6 @@ def _memory_barrier(writes: int, accesses: int) -> Any:
 @cache
 def _begin_info() -> Any:
     return api().struct("CommandBufferBeginInfo")
-
-
-class Escort(NamedTuple):
-    """What goes with one run of a recording."""
-
-    before: "Recording | None" = None  # short, since it joins the first submission
-    after: "Recording | None" = None  # and this the last
-
-
-NO_ESCORT = Escort()
 
 
 class Recording:
@@ -173,18 +163,21 @@ class Recording:
     def timestamp(self, pool: Any, number: int) -> None:
         self._vk.vkCmdWriteTimestamp(self._commands, self._vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
 
-    def run(self, timeout: float, escort: Escort = NO_ESCORT) -> None:
+    def run(self, timeout: float) -> None:
         """Submit and wait. If that is cut short, nothing is freed until the device is idle."""
         try:
-            self.start(escort)
+            self.start()
             self.wait(timeout)
         except BaseException:
             self._device.abandon_work()
             raise
 
-    def start(self, escort: Escort) -> None:
-        """The caller must `wait`, or else have the device abandon the work."""
-        (before, after), device, vk = escort, self._device, self._vk
+    def start(self, before: "Recording | None" = None, after: "Recording | None" = None) -> None:
+        """The caller must `wait`, or else have the device abandon the work.
+
+        `before` joins the first submission and `after` the last, so both must be short.
+        """
+        device, vk = self._device, self._vk
         submissions = self._between(before, after) if before or after else self._submissions
         with device.queue_lock:
             vk.vkResetFences(device.handle, 1, self._fences)
