@@ -11,7 +11,14 @@ from vkdelegate.serialization.target import FEATURES, LIMITS
 
 PATH = Path(__file__).parent.parent / "native/src/gpu_tables.inc"
 # In the order of GpuFamily in target.h.
-_TRAITS = ("subgroup_size", "register_tile_threads", "compute_units", "work_per_submission", "rounds_half_to_even")
+_TRAITS = (
+    "subgroup_size",
+    "register_tile_threads",
+    "compute_units",
+    "work_per_submission",
+    "rounds_half_to_even",
+    "prefers_compute_queue",
+)
 
 
 def _literal(value: object) -> str:

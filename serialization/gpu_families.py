@@ -27,6 +27,7 @@ class GpuFamily:
     converts_slowly: bool = False  # from integers to floats
     keeps_looped_arrays_in_memory: bool = False  # even where it goes on to unroll the loop
     has_slow_precise: bool = False
+    prefers_compute_queue: bool = False  # one that cannot draw, where dispatches that run side by side start sooner
     takes_every_variant: bool = False  # so that the tests run them all
 
     @property
@@ -45,7 +46,12 @@ GPU_FAMILIES = {
     # Its time to compile a large shader runs to minutes.
     "swiftshader": GpuFamily(registers=64, register_tile_threads=64, work_per_submission=math.inf),
     "nvidia": GpuFamily(
-        registers=255, work_per_submission=2e10, rounds_half_to_even=True, delays_loads=True, converts_slowly=True
+        registers=255,
+        work_per_submission=2e10,
+        rounds_half_to_even=True,
+        delays_loads=True,
+        converts_slowly=True,
+        prefers_compute_queue=True,
     ),
     "amd": GpuFamily(registers=192, compute_units=8, work_per_submission=2e10),  # audit: it spills past 256
     # llama.cpp finds matrix units slower than plain arithmetic on Arc's A-series, and 3 times as fast from Xe2 on.

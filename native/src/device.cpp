@@ -174,6 +174,17 @@ Limits find_limits(const Device& device) {
   return limits;
 }
 
+uint32_t pick_queue_family(const std::vector<vk::QueueFamilyProperties>& families, const GpuFamily& gpu) {
+  std::vector<uint32_t> computing;
+  for (uint32_t number = 0; number < families.size(); ++number) {
+    const vk::QueueFlags abilities = families[number].queueFlags;
+    if (!(abilities & vk::QueueFlagBits::eCompute)) continue;
+    if (gpu.prefers_compute_queue && !(abilities & vk::QueueFlagBits::eGraphics)) return number;
+    computing.push_back(number);
+  }
+  return computing.at(0);
+}
+
 }  // namespace
 
 Device::Device(const std::string& wanted) : physical(pick_device(instance, wanted)) {
@@ -186,8 +197,7 @@ Device::Device(const std::string& wanted) : physical(pick_device(instance, wante
   target.limits = find_limits(*this);
   target = target.without(identity.false_claims());
 
-  const std::vector<vk::QueueFamilyProperties> families = physical.getQueueFamilyProperties();
-  while (!(families.at(queue_family).queueFlags & vk::QueueFlagBits::eCompute)) ++queue_family;
+  queue_family = pick_queue_family(physical.getQueueFamilyProperties(), target.family);
   const float priority = 1;
   const vk::DeviceQueueCreateInfo queues({}, queue_family, 1, &priority);
   handle = physical.createDevice(vk::DeviceCreateInfo({}, queues, {}, adapter.extensions).setPNext(&adapter.request));

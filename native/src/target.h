@@ -16,6 +16,7 @@ struct GpuFamily {
   uint32_t compute_units;
   double work_per_submission;
   bool rounds_half_to_even;
+  bool prefers_compute_queue;
 };
 
 // What tells one driver's GPUs from another's.

@@ -3,13 +3,14 @@
 import logging
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter, pick_adapter
 from vkdelegate.runtime.vulkan.api import api, is_forked, refuse_after_fork
 from vkdelegate.serialization.errors import DeviceError
+from vkdelegate.serialization.gpu_families import GpuFamily
 
 _log = logging.getLogger("vkdelegate")
 _open_devices: dict[Adapter, "Device"] = {}
@@ -19,6 +20,13 @@ _opening = threading.Lock()
 def _destroy_device(handle: Any) -> None:
     if not is_forked():
         api().vkDestroyDevice(handle, api().ffi.NULL)
+
+
+def pick_queue_family(abilities: Sequence[int], gpu: GpuFamily) -> int:
+    """`abilities` has the VkQueueFlags of each."""
+    computing = [number for number, flags in enumerate(abilities) if flags & api().VK_QUEUE_COMPUTE_BIT]
+    only_computing = [number for number in computing if not abilities[number] & api().VK_QUEUE_GRAPHICS_BIT]
+    return only_computing[0] if gpu.prefers_compute_queue and only_computing else computing[0]
 
 
 class Device:
@@ -33,7 +41,7 @@ class Device:
         self._drains: list[threading.Thread] = []
         self._deferred: list[Callable[[], None]] = []
         families = vk.enumerate(vk.vkGetPhysicalDeviceQueueFamilyProperties, "QueueFamilyProperties", adapter.handle)
-        self.family = next(n for n, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        self.family = pick_queue_family([family.queueFlags for family in families], adapter.target.traits)
         self.timestamp_bits: int = families[self.family].timestampValidBits
         priorities = vk.array("float", [1.0])
         queue = vk.struct(

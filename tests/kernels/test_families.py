@@ -11,7 +11,9 @@ from kernel_cases import case
 from support import Traced, device_target
 from vkdelegate.backend.quantizer import quantize_program
 from vkdelegate.compiler.kernels.families import candidates
-from vkdelegate.serialization.gpu_families import Identity
+from vkdelegate.runtime.vulkan.api import api
+from vkdelegate.runtime.vulkan.device import pick_queue_family
+from vkdelegate.serialization.gpu_families import GPU_FAMILIES, Identity
 from vkdelegate.serialization.profiles import PROFILES
 from vkdelegate.shaders.unrolling import unrolled
 
@@ -107,3 +109,11 @@ def test_a_family_and_its_false_claims_follow_from_the_driver():
     assert (on_a_mac.family, on_a_mac.false_claims) == ("metal", ("special_floats",))
     assert replace(on_a_mac, driver_version=10400).false_claims == ()
     assert [replace(radeon, vendor=0x8086, smallest_subgroup=size).family for size in (8, 16)] == ["intel", "intel-xe2"]
+
+
+def test_only_a_family_that_gains_by_it_takes_the_queue_that_cannot_draw():
+    draws, computes, copies = api().VK_QUEUE_GRAPHICS_BIT, api().VK_QUEUE_COMPUTE_BIT, api().VK_QUEUE_TRANSFER_BIT
+    abilities = [draws | computes | copies, copies, computes | copies]
+    assert pick_queue_family(abilities, GPU_FAMILIES["nvidia"]) == 2
+    assert pick_queue_family(abilities[:2], GPU_FAMILIES["nvidia"]) == 0
+    assert pick_queue_family(abilities, GPU_FAMILIES["amd"]) == 0
