@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from vkdelegate.compiler.ir.primitives import Threshold
 from vkdelegate.compiler.kernels.matmul_tiling import has_matrix_units
-from vkdelegate.compiler.ops.lowering import lower
+from vkdelegate.compiler.ops.lowering import Lowered, lower
 from vkdelegate.compiler.passes.folded_norms import with_gains_in_weights
 from vkdelegate.compiler.passes.sizes import Sample, SizeRange
 from vkdelegate.compiler.passes.specializing import thresholds
@@ -32,6 +32,7 @@ class SizeCase:
     graph: Graph  # with its symbols narrowed to the case, or replaced by numbers
     sizes: SizeRange
     is_named: bool = False
+    lowered: Lowered | None = None  # the graph, if finding the cases has lowered it already
 
     @property
     def header(self) -> Case:
@@ -104,7 +105,8 @@ def _samples(graph: Graph) -> list[Sample]:
 
 def _ranges(graph: Graph, target: Target, samples: Sequence[Sample]) -> Iterator[SizeCase]:
     """One for each set of thresholds that some sample is within."""
-    found = dict.fromkeys(item for tensor in lower(graph).order for item in thresholds(tensor, target))
+    lowered = lower(graph)
+    found = dict.fromkeys(item for tensor in lowered.order for item in thresholds(tensor, target))
     crossed = [item for item in found if item.limit < upper(item.size) and symbols_in(item.size) <= graph.given_symbols]
     groups: dict[tuple[Threshold, ...], list[Sample]] = {}
     for sample in samples:
@@ -113,7 +115,7 @@ def _ranges(graph: Graph, target: Target, samples: Sequence[Sample]) -> Iterator
     for within in sorted(groups, key=len, reverse=True)[-_MOST_RANGES:]:
         if case := _narrowed(graph, within, groups[within]):
             yield case
-    yield SizeCase(graph, SizeRange(tuple(largest)))
+    yield SizeCase(graph, SizeRange(tuple(largest)), lowered=lowered)
 
 
 def _narrowed(graph: Graph, within: Sequence[Threshold], samples: Sequence[Sample]) -> SizeCase | None:

@@ -1,9 +1,10 @@
 """Runs the passes in order, and assembles their results into a plan."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from vkdelegate.compiler.binaries import compile_kernels, needs_of, shader_of
 from vkdelegate.compiler.cases import SizeCase, cases_of
 from vkdelegate.compiler.codegen.bindings import Surroundings
 from vkdelegate.compiler.codegen.images import Images
@@ -27,10 +28,9 @@ from vkdelegate.compiler.scheduling.memory import Hazards, schedule
 from vkdelegate.compiler.scheduling.placement import BufferTable, activations
 from vkdelegate.serialization.errors import UnsupportedError
 from vkdelegate.serialization.graph import MAX_ELEMENTS, Graph, Value
-from vkdelegate.serialization.plan import MOST_PUSHED, Alternative, Dispatch, Loop, Measure, Plan, Port, Shader
+from vkdelegate.serialization.plan import MOST_PUSHED, Alternative, Dispatch, Loop, Measure, Plan, Port, ShaderListener
 from vkdelegate.serialization.symbolic import symbols_in, upper
 from vkdelegate.serialization.target import FEATURES, Target
-from vkdelegate.shaders.reflection import reflect
 from vkdelegate.shaders.toolchain import Progress, Toolchain
 
 _SHRINK = 'Export with precision="fp16" or with smaller shapes'
@@ -56,7 +56,7 @@ class Planner:
 
     def __init__(self, case: SizeCase, target: Target, taps: Sequence[Value] = ()) -> None:
         self.case, self.target, graph = case, target, case.graph
-        self.lowered = specialized(lower(graph), case.sizes)
+        self.lowered = specialized(case.lowered or lower(graph), case.sizes)
         self._scopes = Scopes(self.lowered)
         order = self._scopes.order
         verify_tensors(order)
@@ -121,12 +121,19 @@ class Planner:
         where = f"{node.op} {node.module_path}".strip() if node else "output"
         return f"{where} {' '.join(str(list(shape)) for shape in shapes)}"
 
-    def plan(self, toolchain: Toolchain, progress: Progress | None = None, choose: Chooser = best_guess) -> Plan:
+    def plan(
+        self,
+        toolchain: Toolchain,
+        progress: Progress | None = None,
+        choose: Chooser = best_guess,
+        listener: ShaderListener | None = None,
+    ) -> Plan:
         graph, target = self.case.graph, self.target
         images = Images(activations(self.waves) if graph.storage == "texture" else (), self.storages, target)
         # A size is pushed with each dispatch, which is quickest. A position may change in every run, so it is not.
         depths = {loop.counter: depth for wave in self.waves for k in wave for depth, loop in enumerate(k.scope.loops)}
-        pushed = tuple(graph.shaping_symbols[: MOST_PUSHED - len(set(depths.values()))])
+        loop_depth = len(set(depths.values()))
+        pushed = tuple(graph.shaping_symbols[: MOST_PUSHED - loop_depth])
         places = {symbol: place for place, symbol in enumerate(pushed)}
         places.update({counter: len(pushed) + depth for counter, depth in depths.items()})
         measures = self.lowered.measures
@@ -135,7 +142,15 @@ class Planner:
         selector = Selector(
             self.case.sizes.samples[-1:] if graph.storage == "texture" else self.case.sizes.samples, choose
         )
-        rendered, binaries = self._compiled(selector, surroundings, toolchain, progress)
+        rendered: dict[FusedKernel, RenderedKernel] = {}
+
+        def render(job: Job) -> RenderedKernel:
+            rendered[job.kernel] = self._render(job, selector, surroundings)
+            return rendered[job.kernel]
+
+        jobs = self.jobs((*self.setup_waves, *self.waves))
+        on_shader = partial(listener, len(pushed) + loop_depth) if listener else None
+        binaries = compile_kernels(map(render, jobs), target, toolchain, progress, on_shader)
 
         table = BufferTable(self.storages, target, len(graph.symbols))
         setup_waves = [[k for k in wave if table.place_packed(k, rendered[k])] for wave in self.setup_waves]
@@ -182,16 +197,7 @@ class Planner:
         reported = tuple(Measure(symbol, table.whole(x).buffer) for symbol, x in self.lowered.reports.items())
         inputs = tuple(map(port, graph.inputs, self.lowered.inputs))
         outputs = tuple(port(*output) for output in self.outputs)
-        shaders = tuple(
-            Shader(
-                str(choice.variant),
-                binaries[source],
-                kinds,
-                target.subgroup_size * ("subgroups" in choice.features),
-                choice.narrow_subgroup,
-            )
-            for (source, kinds), choice in distinct.items()
-        )
+        shaders = tuple(shader_of(x, kinds, binaries[source], target) for (source, kinds), x in distinct.items())
         plan = Plan(
             target,
             graph.symbols,
@@ -210,22 +216,7 @@ class Planner:
             loops=loops,
             measures=reported,
         )
-        return replace(plan, needs=_measured_needs(plan, target))
-
-    def _compiled(
-        self, selector: Selector, surroundings: Surroundings, toolchain: Toolchain, progress: Progress | None
-    ) -> tuple[dict[FusedKernel, RenderedKernel], dict[str, bytes]]:
-        """Every kernel, and the binary of each source. Other cores compile the first while the rest are rendered."""
-        rendered: dict[FusedKernel, RenderedKernel] = {}
-
-        def sources() -> Iterator[str]:
-            for job in self.jobs((*self.setup_waves, *self.waves)):
-                rendered[job.kernel] = self._render(job, selector, surroundings)
-                yield from (choice.source for choice in rendered[job.kernel].choices)
-
-        binaries = toolchain.compile(sources(), progress)
-        written = (choice.source for kernel in rendered.values() for choice in kernel.choices)
-        return rendered, dict(zip(written, binaries, strict=True))
+        return replace(plan, needs=needs_of(plan, target))
 
     def _render(self, job: Job, selector: Selector, surroundings: Surroundings) -> RenderedKernel:
         kernel = job.kernel
@@ -247,22 +238,3 @@ class Planner:
                 f"bytes, and this device has {self.target.max_bindings}. {_SHRINK}"
             )
         return rendered
-
-
-def _measured_needs(plan: Plan, target: Target) -> Target:
-    """Read from the SPIR-V itself, so that the runtime's check before it makes a pipeline trusts no estimate."""
-    declared = [reflect(shader.spirv) for shader in plan.shaders]
-    ranges = [item for dispatch in (*plan.setup, *plan.dispatches) for item in dispatch.bindings]
-    return Target(
-        features=tuple(name for name in FEATURES if any(name in shader.features for shader in declared)),
-        max_invocations=max((math.prod(shader.workgroup) for shader in declared), default=1),
-        max_shared_bytes=max((shader.shared_bytes for shader in declared), default=0),
-        max_buffer_range=max((item.size for item in ranges if not plan.buffers[item.buffer].image), default=0),
-        max_bindings=max((len(shader.bindings) for shader in plan.shaders), default=0),
-        max_groups=1,
-        max_image_extent=max((max(buffer.image[1:]) for buffer in plan.buffers if buffer.image), default=0),
-        subgroup_size=target.subgroup_size,
-        matrix_shape=target.matrix_shape,
-        rounds_half_to_even=target.rounds_half_to_even,
-        register_tile_threads=target.register_tile_threads,
-    )

@@ -14,7 +14,15 @@ from vkdelegate.serialization.cache import read_cache, write_cache
 from vkdelegate.serialization.errors import ToolchainError
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.payload import GraphSource, Payload, StoredPlans
-from vkdelegate.serialization.plan import Plan, Shader, decode_cases, decode_plans, encode_cases, encode_plans
+from vkdelegate.serialization.plan import (
+    Plan,
+    Shader,
+    ShaderListener,
+    decode_cases,
+    decode_plans,
+    encode_cases,
+    encode_plans,
+)
 from vkdelegate.serialization.target import LIMITS, Target
 from vkdelegate.serialization.tuning import Winners, decode_tuning, encode_tuning
 from vkdelegate.shaders.discovery import NoCompilerError, find_toolchain, warn_of_loss
@@ -89,8 +97,8 @@ class _CompiledPlans:
             self._cached("cases", lambda: encode_cases([case.header for case in self._size_cases]))
         )
 
-    def plan(self, number: int) -> Plan:
-        return decode_plans(self._cached(str(number), lambda: encode_plans([self._compile(number)])))[0]
+    def plan(self, number: int, listener: ShaderListener | None = None) -> Plan:
+        return decode_plans(self._cached(str(number), lambda: encode_plans([self._compile(number, listener)])))[0]
 
     def _cached(self, name: str, make: Callable[[], bytes]) -> bytes:
         if (data := read_cache("plans", digest(self._key, name))) is None:
@@ -104,12 +112,12 @@ class _CompiledPlans:
         graph = self._payload.graph()
         return cases_of(replace(graph, storage=self._options.storage or graph.storage), self._target)
 
-    def _compile(self, number: int) -> Plan:
+    def _compile(self, number: int, listener: ShaderListener | None) -> Plan:
         from vkdelegate.compiler.kernels.selection import tuned
         from vkdelegate.compiler.planner import Planner
 
         planner = Planner(self._size_cases[number], self._target)
-        return planner.plan(self._toolchain, self._options.progress, tuned(self._winners))
+        return planner.plan(self._toolchain, self._options.progress, tuned(self._winners), listener)
 
 
 def _fitted(plans: Sequence[Plan], target: Target) -> Sequence[Plan]:

@@ -71,6 +71,10 @@ class Shader:
     preferred_subgroup_size: int = 0
 
 
+# Hears of a shader before its plan is whole, on any thread. The number is that plan's `pushed_count`.
+ShaderListener = Callable[[int, Shader], object]
+
+
 class Range(NamedTuple):
     buffer: int
     offset: int

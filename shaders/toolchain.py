@@ -78,9 +78,26 @@ class Toolchain:
     def restrict(self, target: Target) -> Target:
         return target.without(*self.lost_features(target))
 
-    def compile(self, sources: Iterable[str], progress: Progress | None = None) -> list[bytes]:
-        """It begins while a generator is still writing the later sources."""
+    def compile(
+        self,
+        sources: Iterable[str],
+        progress: Progress | None = None,
+        on_compiled: Callable[[str, bytes], None] | None = None,
+    ) -> list[bytes]:
+        """It begins while a generator is still writing the later sources.
+
+        Other threads give `on_compiled` each source that the cache lacked, and its binary.
+        """
         identity, workers = self.identity, os.cpu_count() or 1
+
+        def run(batch: Sequence[str]) -> list[bytes]:
+            made = self._run(batch)
+            for source, binary in zip(batch, made):
+                write_cache("spirv", digest(identity, source), binary)
+                if on_compiled:
+                    on_compiled(source, binary)
+            return made
+
         # Start-up dominates a compile, and only glslc takes several shaders without linking them.
         size = _BATCH if self._is_glslc else 1
         given, missing, binaries = list[str](), list[str](), dict[str, bytes]()
@@ -92,14 +109,13 @@ class Toolchain:
                     binaries[source] = read_cache("spirv", digest(identity, source)) or b""
                     missing += [] if binaries[source] else [source]
                 if len(missing) == (len(batches) + 1) * size:
-                    batches.append(pool.submit(self._run, missing[-size:]))
+                    batches.append(pool.submit(run, missing[-size:]))
             rest = missing[len(batches) * size :]
             share = max(math.ceil(len(rest) / workers), 1)
-            batches += [pool.submit(self._run, rest[start : start + share]) for start in range(0, len(rest), share)]
+            batches += [pool.submit(run, rest[start : start + share]) for start in range(0, len(rest), share)]
             results = (binary for batch in batches for binary in batch.result())
             for done, (source, binary) in enumerate(zip(missing, results), 1):
                 binaries[source] = binary
-                write_cache("spirv", digest(identity, source), binary)
                 if progress:
                     progress("Compiling shaders", done, len(missing))
         finally:

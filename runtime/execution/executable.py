@@ -1,7 +1,7 @@
 """One plan on one device: recorded once for each size, and replayed for each run."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property, partial
@@ -25,7 +25,7 @@ from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.runtime.vulkan.images import Image, create_images
 from vkdelegate.runtime.vulkan.memory import Placement, Region
-from vkdelegate.runtime.vulkan.pipelines import building_pipelines
+from vkdelegate.runtime.vulkan.pipelines import PipelineBuilder
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.plan import Dispatch, Plan, Port, Role
@@ -76,8 +76,15 @@ def _naming_the_longest(error: DeviceError, dispatches: Sequence[Dispatch]) -> D
 
 class Executable:
     def __init__(
-        self, plan: Plan, weights: Weights, target: Target, options: Options, workspace: Workspace | None = None
+        self,
+        plan: Plan,
+        weights: Weights,
+        target: Target,
+        options: Options,
+        workspace: Workspace | None = None,
+        builder: PipelineBuilder | None = None,
     ) -> None:
+        """`builder` may have begun the plan's pipelines."""
         self.plan, self.scope = plan, weights.scope
         self._timeout, self._max_groups = options.timeout, target.max_groups
         target.require(plan.needs)
@@ -89,7 +96,8 @@ class Executable:
         self._fault = Fault(faults[0] if faults else None, plan.faults)
         reports = (region.host.view(np.int32) for region in self._place(Placement.HOST, Role.REPORT))
         self._reports = dict(zip(self._numbers(Role.REPORT), reports))
-        self._load(weights, options.progress)
+        with closing(builder or PipelineBuilder(self.scope)) as builder:
+            self._load(weights, builder, options.progress)
         self._place(Placement.DEVICE, Role.ARENA)
         self._sizes = self._place(Placement.HOST_WRITES, Role.SIZES)
         self._place(Placement.HOST_WRITES, Role.INPUT, [port.buffer for port in plan.inputs])
@@ -284,7 +292,7 @@ class Executable:
                 recording.run(DEFAULT_TIMEOUT)
         return dict(zip(numbers, images))
 
-    def _load(self, weights: Weights, progress: Progress | None) -> None:
+    def _load(self, weights: Weights, builder: PipelineBuilder, progress: Progress | None) -> None:
         """Build the pipelines while the weights travel, and then pack those, unless an earlier plan has."""
         plan = self.plan
         lasting = {binding.buffer for dispatch in plan.dispatches for binding in dispatch.bindings}
@@ -297,7 +305,7 @@ class Executable:
         labels = {choice.shader: item.label for item in (*setup, *plan.dispatches) for choice in item.choices}
         with Scope(self.scope.device) as temporary:
             with (
-                building_pipelines(self.scope, plan.shaders, plan.pushed_count, labels, progress) as self._pipelines,
+                builder.building(plan.shaders, plan.pushed_count, labels, progress) as self._pipelines,
                 self._blaming(set(numbers)),
             ):
                 buffers = [plan.buffers[number] for number in numbers]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,8 +11,9 @@ from vkdelegate.runtime.execution.executable import Array, Executable, Finish
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
 from vkdelegate.runtime.options import Options
+from vkdelegate.runtime.vulkan.pipelines import PipelineBuilder
 from vkdelegate.serialization.errors import FormatError, InputError, ToolchainError, UnsupportedError
-from vkdelegate.serialization.plan import Case, Plan
+from vkdelegate.serialization.plan import Case, Plan, ShaderListener
 from vkdelegate.serialization.symbolic import evaluate
 from vkdelegate.serialization.target import Target
 
@@ -24,14 +26,14 @@ class Plans(Protocol):
     @property
     def cases(self) -> Sequence[Case]: ...
 
-    def plan(self, number: int) -> Plan: ...
+    def plan(self, number: int, listener: ShaderListener | None = None) -> Plan: ...
 
 
 class ReadyPlans:
     def __init__(self, plans: Sequence[Plan]) -> None:
         self.plans, self.cases = plans, [plan.case for plan in plans]
 
-    def plan(self, number: int) -> Plan:
+    def plan(self, number: int, listener: ShaderListener | None = None) -> Plan:
         return self.plans[number]
 
 
@@ -47,9 +49,9 @@ class Partition:
     """The last plan and those for named sizes are loaded at once, and any other by the first run that fits it."""
 
     def __init__(self, plans: Plans, weights: Weights, target: Target, options: Options) -> None:
-        self._plans, workspace = plans, Workspace(weights.scope)
-        self._load = partial(Executable, weights=weights, target=target, options=options, workspace=workspace)
-        self.general = self._load(plans.plan(len(plans.cases) - 1))
+        self._plans, self._scope, workspace = plans, weights.scope, Workspace(weights.scope)
+        self._executable = partial(Executable, weights=weights, target=target, options=options, workspace=workspace)
+        self.general = self._load(len(plans.cases) - 1)
         self._special: dict[int, Executable] = {}
         self._by_shapes: dict[tuple[Any, ...], Executable] = {}
         self.inputs, self.outputs = self.general.plan.inputs, self.general.plan.outputs
@@ -85,10 +87,14 @@ class Partition:
             self._by_shapes[key] = self.general if number is None else self._loaded(number)
         return self._by_shapes[key]
 
+    def _load(self, number: int) -> Executable:
+        with closing(PipelineBuilder(self._scope)) as builder:
+            return self._executable(self._plans.plan(number, builder.begin), builder=builder)
+
     def _loaded(self, number: int) -> Executable:
         if number not in self._special:
             try:
-                self._special[number] = self._load(self._plans.plan(number))
+                self._special[number] = self._load(number)
             except (FormatError, ToolchainError, UnsupportedError) as error:
                 _log.warning("Some sizes will run on the plan for the largest, since theirs cannot be made: %s", error)
                 self._special[number] = self.general

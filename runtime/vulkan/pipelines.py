@@ -2,15 +2,18 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter
 from vkdelegate.runtime.vulkan.device import Scope
 from vkdelegate.serialization.cache import read_cache, write_cache
+from vkdelegate.serialization.errors import DeviceError
 from vkdelegate.serialization.files import digest
 from vkdelegate.serialization.plan import Shader
 from vkdelegate.shaders.reflection import reflect
@@ -96,40 +99,58 @@ def create_pipeline(
     return Pipeline(scope.adopt("Pipeline", created[0]), layout)
 
 
-@contextmanager
-def building_pipelines(
-    scope: Scope, shaders: Sequence[Shader], pushed_sizes: int, labels: Mapping[int, str], progress: Progress | None
-) -> Iterator[list[Pipeline]]:
-    """The list fills when the block ends. `labels` name the shaders, by their numbers, in errors."""
-    device, vk = scope.device, scope.device.vk
-    layouts = {
-        kinds: create_layout(scope, kinds, push_bytes(pushed_sizes))
-        for kinds in {shader.bindings for shader in shaders}
-    }
-    key = digest(bytes(device.adapter.properties.pipelineCacheUUID), device.adapter.name, *(s.spirv for s in shaders))
-    stored = read_cache("pipelines", key)
+class PipelineBuilder:
+    """Builds the pipelines of one plan on other cores. It can `begin` while the compiler is still making that plan."""
 
-    with Scope(device) as temporary:
-        cache = temporary.create(
-            "PipelineCache", initialDataSize=len(stored or b""), pInitialData=vk.ffi.from_buffer(stored or b"")
-        )
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._temporary, self._lock = scope, Scope(scope.device), threading.Lock()
+        self._layouts: dict[tuple[int, str], Layout] = {}
+        self._begun: dict[tuple[int, Shader], Future[Pipeline]] = {}
+        self._pool, self._cache = ThreadPoolExecutor(os.cpu_count()), self._create_cache(b"")
 
-        def build(number: int, shader: Shader) -> Pipeline:
-            return create_pipeline(scope, shader, layouts[shader.bindings], labels.get(number, shader.name), cache, {})
+    def begin(self, pushed_sizes: int, shader: Shader) -> Future[Pipeline]:
+        with self._lock:
+            if (pushed_sizes, shader) not in self._begun:
+                layout = self._layout(pushed_sizes, shader.bindings)
+                build = partial(create_pipeline, self._scope, shader, layout, shader.name, self._cache, {})
+                self._begun[pushed_sizes, shader] = self._pool.submit(build)
+            return self._begun[pushed_sizes, shader]
 
-        pipelines: list[Pipeline] = []
-        pool = ThreadPoolExecutor(1 if stored else os.cpu_count())
-        try:
-            built = pool.map(build, range(len(shaders)), shaders)
-            yield pipelines
-            for pipeline in built:
-                pipelines.append(pipeline)
-                if progress and not stored:
-                    progress("Building pipelines", len(pipelines), len(shaders))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    @contextmanager
+    def building(
+        self, shaders: Sequence[Shader], pushed_sizes: int, labels: Mapping[int, str], progress: Progress | None
+    ) -> Iterator[list[Pipeline]]:
+        """The list fills when the block ends. `labels` name the users of the shaders, by their numbers, in errors."""
+        adapter = self._scope.device.adapter
+        key = digest(bytes(adapter.properties.pipelineCacheUUID), adapter.name, *(s.spirv for s in shaders))
+        stored = None if self._begun else read_cache("pipelines", key)
+        if stored:  # which leaves too little work for several threads
+            self._pool, self._cache = ThreadPoolExecutor(1), self._create_cache(stored)
+        builds, pipelines = [self.begin(pushed_sizes, shader) for shader in shaders], list[Pipeline]()
+        yield pipelines
+        for number, build in enumerate(builds):
+            try:
+                pipelines.append(build.result())
+            except DeviceError as error:
+                raise DeviceError(f"{error}. It is for {labels.get(number, 'no operator')}") from error
+            if progress and not stored:
+                progress("Building pipelines", len(pipelines), len(shaders))
         if not stored:
-            write_cache("pipelines", key, _cache_contents(scope, cache))
+            write_cache("pipelines", key, _cache_contents(self._scope, self._cache))
+
+    def close(self) -> None:
+        """The pipelines stay with the scope."""
+        self._pool.shutdown(cancel_futures=True)
+        self._temporary.close()
+
+    def _layout(self, pushed_sizes: int, bindings: str) -> Layout:
+        if (pushed_sizes, bindings) not in self._layouts:
+            self._layouts[pushed_sizes, bindings] = create_layout(self._scope, bindings, push_bytes(pushed_sizes))
+        return self._layouts[pushed_sizes, bindings]
+
+    def _create_cache(self, contents: bytes) -> Any:
+        data = self._scope.device.vk.ffi.from_buffer(contents)
+        return self._temporary.create("PipelineCache", initialDataSize=len(contents), pInitialData=data)
 
 
 def _cache_contents(scope: Scope, cache: Any) -> bytes:

@@ -1,7 +1,9 @@
 import gc
 import os
+import queue
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +12,12 @@ from torch import nn
 from torch.export import Dim
 
 from support import assert_matches, check_export, exported_bytes, to_numpy
+from vkdelegate.compiler import binaries, planner
 from vkdelegate.runtime import DeviceError, FormatError, InputError, UnsupportedError, load
+from vkdelegate.runtime.vulkan import pipelines
 from vkdelegate.runtime.vulkan.api import api
 from vkdelegate.serialization.pte import ProgramFile
+from vkdelegate.shaders.reflection import reflect
 from vkdelegate.shaders.toolchain import Toolchain
 
 
@@ -158,6 +163,36 @@ def test_a_second_load_compiles_nothing_and_a_damaged_cache_does_no_harm(tagger,
         os.truncate(path, path.stat().st_size // 2)
     with load(tagger[1]) as program:
         check_run(program, tagger[0], 4)
+
+
+@pytest.fixture
+def cold_builds(tagger, tmp_path, monkeypatch):
+    """The shaders that get a pipeline, with an empty cache."""
+    load(tagger[1]).close()  # which checks the driver, once in a process
+    monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path))
+    built, create = queue.SimpleQueue(), pipelines.create_pipeline
+    monkeypatch.setattr(pipelines, "create_pipeline", lambda *args: built.put(args[1]) or create(*args))
+    return built
+
+
+def test_a_cold_load_builds_each_pipeline_once_and_before_its_plan_is_whole(tagger, cold_builds, monkeypatch):
+    needs_of = planner.needs_of
+
+    def after_the_pipelines(plan, target):
+        assert {cold_builds.get(timeout=60) for _ in plan.shaders} == set(plan.shaders)
+        return needs_of(plan, target)
+
+    monkeypatch.setattr(planner, "needs_of", after_the_pipelines)
+    with load(tagger[1]) as program:
+        assert cold_builds.empty()
+        check_run(program, tagger[0], 64)
+
+
+def test_a_shader_beyond_the_limits_never_reaches_the_driver(tagger, cold_builds, monkeypatch):
+    monkeypatch.setattr(binaries, "_reflected", lambda spirv: replace(reflect(spirv), shared_bytes=1 << 30))
+    with pytest.raises(UnsupportedError, match="1,073,741,824 bytes"):
+        load(tagger[1])
+    assert cold_builds.empty()
 
 
 def test_python_does_no_work_for_each_dispatch():
