@@ -46,12 +46,12 @@ def installed_compilers(named: Compiler = None) -> list[Toolchain]:
 
 def find_toolchain(target: Target, named: Compiler = None) -> Toolchain:
     """The compiler that serves the most of `target`'s features."""
-    found, best = installed_compilers(named), None
-    for toolchain in (toolchain for toolchain in found if toolchain.works):
-        if not toolchain.lost_features(target):
+    found = installed_compilers(named)
+    for toolchain in found:
+        if toolchain.serves(target):
             return toolchain
-        if best is None or len(toolchain.lost_features(target)) < len(best.lost_features(target)):
-            best = toolchain
+    working = (toolchain for toolchain in found if toolchain.works)
+    best = min(working, key=lambda toolchain: len(toolchain.lost_features(target)), default=None)
     if best is None:
         problem = f"{found[0].path} does not work" if found else "no shader compiler was found"
         raise NoCompilerError(f"{problem}. For a glslang or glslc, {how_to_install('compiler')}, or {_EXTRA}")

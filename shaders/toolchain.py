@@ -67,11 +67,15 @@ class Toolchain:
     def works(self) -> bool:
         return self._accepts([])
 
+    def serves(self, target: Target) -> bool:
+        """Whether it works, with every feature of `target`."""
+        return self._accepts([name for name in target.features if name in EXTENSIONS])
+
     def lost_features(self, target: Target) -> list[str]:
         """The features of `target` that this compiler is too old for."""
-        wanted = [name for name in target.features if name in EXTENSIONS]
-        if self._accepts(wanted):
+        if self.serves(target):
             return []
+        wanted = [name for name in target.features if name in EXTENSIONS]
         with ThreadPoolExecutor() as pool:
             return [name for name, works in zip(wanted, pool.map(self._accepts, zip(wanted))) if not works]
 

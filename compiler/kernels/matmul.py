@@ -192,6 +192,7 @@ def launch(job: Job, variant: Variant, hooks: Hooks) -> Launch:
         constants["EPSILON"] = literal(root.epsilon, "float32")
     options = {
         "kind_of_loop": _kind_of_loop(job, variant, tiles),
+        "is_padded": matmul_problem(job).is_padded,
         "normalizes": root.divides_by_deviation,
         "passes": tiles.passes,
         "is_grouped": bool(scales),

@@ -9,7 +9,8 @@
 
 {% block product %}
 // Back and forth, so that each product shares an operand with the one before, which NVIDIA then need not read again.
-#define ROW_AT(turn, column) (column % 2 == 0 ? turn : BLOCKS_M * 4 - 1 - turn)
+// With the padded loads of a convolution, that is slower.
+#define ROW_AT(turn, column) {{ "turn" if is_padded else "(column % 2 == 0 ? turn : BLOCKS_M * 4 - 1 - turn)" }}
 
 Sum add_words(Sum sum, uint a, uint b) { return fma(uintBitsToFloat(a), uintBitsToFloat(b), sum); }
 {% endblock %}
