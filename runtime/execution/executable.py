@@ -1,7 +1,7 @@
 """One plan on one device: recorded once for each size, and replayed for each run."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property, partial
@@ -13,33 +13,29 @@ from numpy.typing import NDArray
 from vkdelegate.runtime.execution.arguments import REMEMBERED_SHAPES, as_input, check_conditions, shape_key, solve_sizes
 from vkdelegate.runtime.execution.courier import Courier, trimmed
 from vkdelegate.runtime.execution.device_arrays import DeviceArray
-from vkdelegate.runtime.execution.faults import Fault
-from vkdelegate.runtime.execution.launches import BoundDispatches, Repetition, Turn, once, unrolled
+from vkdelegate.runtime.execution.launches import Repetition, Turn, once, unrolled
+from vkdelegate.runtime.execution.loaded_plan import LoadedPlan, naming_the_longest
 from vkdelegate.runtime.execution.loans import Landing
 from vkdelegate.runtime.execution.script import Script
 from vkdelegate.runtime.execution.transfers import copy_on_host
 from vkdelegate.runtime.execution.weights import Weights
 from vkdelegate.runtime.execution.workspace import Workspace
-from vkdelegate.runtime.options import DEFAULT_TIMEOUT, Options
+from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.vulkan.commands import Recording
 from vkdelegate.runtime.vulkan.device import Scope
-from vkdelegate.runtime.vulkan.images import Image, create_images
-from vkdelegate.runtime.vulkan.memory import Placement, Region
+from vkdelegate.runtime.vulkan.memory import Region
 from vkdelegate.runtime.vulkan.pipelines import PipelineBuilder
 from vkdelegate.serialization.dtypes import NUMPY_DTYPES
 from vkdelegate.serialization.errors import DeviceError, InputError
-from vkdelegate.serialization.plan import Dispatch, Plan, Port, Role
-from vkdelegate.serialization.symbolic import Atom, atoms, evaluate, product, replace, upper
+from vkdelegate.serialization.plan import Plan, Port
+from vkdelegate.serialization.symbolic import Atom, atoms, evaluate, replace, upper
 from vkdelegate.serialization.target import Target
-from vkdelegate.shaders.toolchain import Progress
 
 Array = NDArray[Any]
 
 _Result = TypeVar("_Result")
 Finish = Callable[[], list[Array]]
 Recorder = Callable[[Recording, range | None], None]
-# Above this size, a copy moves an output over the bus faster than the shader's own writes.
-_LARGEST_DIRECT_OUTPUT = 1 << 16
 
 
 class _Destination(IntEnum):
@@ -57,7 +53,7 @@ class _Sizing:
     symbols: Array
     inputs: list[Array]
     outputs: list[Array]  # with room for the most that a size from data allows
-    is_staged: bool  # whether any output is large enough at this size to be copied from the device
+    is_staged: bool
     recordings: "_Recordings"
 
 
@@ -67,11 +63,6 @@ class _Recordings:
 
     scope: Scope
     by_destination: dict[Landing | _Destination, Script]
-
-
-def _naming_the_longest(error: DeviceError, dispatches: Sequence[Dispatch]) -> DeviceError:
-    longest = max(dispatches, key=lambda dispatch: dispatch.work, default=None)
-    return DeviceError(f"{error}. The run's longest operator is {longest and longest.label}")
 
 
 class Executable:
@@ -86,28 +77,10 @@ class Executable:
     ) -> None:
         """`builder` may have begun the plan's pipelines."""
         self.plan, self.scope = plan, weights.scope
-        self._timeout, self._max_groups = options.timeout, target.max_groups
-        target.require(plan.needs)
-
-        self._state, self._workspace = weights.state, workspace or Workspace(self.scope)
-        self._regions: dict[int, Region] = {}
-        # Whatever writes state reads the fault first, so then it has to be near the device.
-        faults = self._place(Placement.HOST_WRITES if plan.changes_state else Placement.HOST, Role.FAULT)
-        self._fault = Fault(faults[0] if faults else None, plan.faults)
-        reports = (region.host.view(np.int32) for region in self._place(Placement.HOST, Role.REPORT))
-        self._reports = dict(zip(self._numbers(Role.REPORT), reports))
+        self._timeout, self._state = options.timeout, weights.state
+        workspace = workspace or Workspace(self.scope)
         with closing(builder or PipelineBuilder(self.scope)) as builder:
-            self._load(weights, builder, options.progress)
-        self._place(Placement.DEVICE, Role.ARENA)
-        self._sizes = self._place(Placement.HOST_WRITES, Role.SIZES)
-        self._place(Placement.HOST_WRITES, Role.INPUT, [port.buffer for port in plan.inputs])
-        self._place(Placement.HOST, Role.OUTPUT, [port.buffer for port in plan.outputs])
-        self._host = dict(self._regions)
-        self._staged = {n: port.buffer for n, port in enumerate(plan.outputs) if self._is_staged(port)}
-        self._place(Placement.DEVICE, Role.OUTPUT, list(self._staged.values()))
-        self._images = self._create_images()
-        self._bound = self._bind(self._regions)
-        self._lender = self._workspace.lender({n: plan.buffers[buffer].size for n, buffer in self._staged.items()})
+            self._loaded = LoadedPlan(plan, weights, target, workspace, builder, options.progress)
 
         # A recording depends on the sizes that shape a grid or an output, and not on a mere position.
         shapes = (
@@ -134,7 +107,7 @@ class Executable:
         self._whole(partial(self._start_for_sequel, sequel), given)
 
     def region_of(self, port: Port) -> Region:
-        return self._regions[port.buffer]
+        return self._loaded.regions[port.buffer]
 
     def _whole(self, start: Callable[[Sequence[Any]], Callable[[], _Result]], given: Sequence[Any]) -> _Result:
         try:
@@ -146,7 +119,7 @@ class Executable:
 
     def _start_for_host(self, given: Sequence[Any]) -> Finish:
         sizing, before = self._write_inputs(given)
-        landing = self._lender.free_landing() if sizing.is_staged else None
+        landing = self._loaded.lender.free_landing() if sizing.is_staged else None
         script = self._begin(sizing, landing or _Destination.HOST, before)
         # The arrays are made while the device works, unless their sizes come from it.
         outputs = None if self.plan.measures else self._outputs_on_host(sizing, landing)
@@ -183,18 +156,18 @@ class Executable:
         """A run with loops, which may take several recordings, ends here too."""
         script = sizing.recordings.by_destination.get(destination) or self._record_run(sizing, destination)
         self._state.version += self.plan.changes_state
-        self._fault.clear()
+        self._loaded.fault.clear()
         try:
             if self.plan.loops:
                 if before:
                     before.run(self._timeout)
-                script.run(self._timeout, self._reports, self._fault)
+                script.run(self._timeout, self._loaded.reports, self._loaded.fault)
                 if after:
                     after.run(self._timeout)
             else:
                 script.ending.start(before, after)
         except DeviceError as error:
-            raise _naming_the_longest(error, self.plan.dispatches) from error
+            raise naming_the_longest(error, self.plan.dispatches) from error
         return script
 
     def _end(self, script: Script) -> None:
@@ -202,9 +175,9 @@ class Executable:
             if not self.plan.loops:
                 script.ending.wait(self._timeout)
         except DeviceError as error:
-            raise _naming_the_longest(error, self.plan.dispatches) from error
-        if message := self._fault.message():
-            if self._fault.has_spared_state():
+            raise naming_the_longest(error, self.plan.dispatches) from error
+        if message := self._loaded.fault.message():
+            if self._loaded.fault.has_spared_state():
                 self._state.version -= self.plan.changes_state
             raise InputError(message)
 
@@ -219,13 +192,13 @@ class Executable:
 
     def _measured_outputs(self, sizing: _Sizing) -> list[Array]:
         sizes = dict(sizing.sizes)
-        sizes.update((symbol, int(self._reports[buffer][0])) for symbol, buffer in self.plan.measures)
+        sizes.update((symbol, int(self._loaded.reports[buffer][0])) for symbol, buffer in self.plan.measures)
         return [self.view(port, sizes) for port in self.plan.outputs]
 
     def view(self, port: Port, sizes: Mapping[Atom, int]) -> Array:
         """A size that depends on what `sizes` lacks is at its upper bound."""
         shape = [upper(replace(size, sizes.get)) for size in port.shape]
-        return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._host[port.buffer].host)
+        return np.ndarray(shape, NUMPY_DTYPES[port.dtype], self._loaded.host[port.buffer].host)
 
     def recorder(self, given: Sequence[Any]) -> Recorder:
         """Readies the device for a run on `given`. The result adds all of its dispatches to a recording, or some.
@@ -236,105 +209,25 @@ class Executable:
 
         def record(recording: Recording, numbers: range | None) -> None:
             turns = once(self._turns(sizes)) if numbers is None else (Turn(n, first_steps) for n in numbers)
-            self._bound.record(sizes, recording, list(turns), with_barriers=numbers is None)
+            self._loaded.bound.record(sizes, recording, list(turns), with_barriers=numbers is None)
 
         return record
 
     def _turns(self, sizes: Mapping[Atom, int]) -> Iterator[Turn | Repetition]:
         return unrolled(range(len(self.plan.dispatches)), self.plan.loops, sizes)
 
-    def _is_staged(self, port: Port) -> bool:
-        """A copy is recorded before a size from data is known, so it would have to move all that the bound allows."""
-        region, symbols = self._host[port.buffer], atoms(product(port.shape))
-        is_measured = any(measure.symbol in symbols for measure in self.plan.measures)
-        return not region.is_on_device and region.size > _LARGEST_DIRECT_OUTPUT and not is_measured
-
-    def _bind(self, regions: Mapping[int, Region]) -> BoundDispatches:
-        plan = self.plan
-        memory: dict[int, Region | Image] = {**regions, **self._images}
-        return BoundDispatches(self.scope, plan.dispatches, self._pipelines, memory, plan.pushed, self._max_groups)
-
-    @cached_property
-    def _bound_to_host(self) -> BoundDispatches:
-        """For sizes at which every output is small."""
-        return self._bind(self._host)
-
-    @contextmanager
-    def _blaming(self, buffers: Collection[int]) -> Iterator[None]:
-        """Name the operator that uses the most of `buffers` if the device fails."""
-        try:
-            yield
-        except DeviceError as error:
-            dispatches = (*self.plan.setup, *self.plan.dispatches)
-            uses = [(item.size, d.label) for d in dispatches for item in d.bindings if item.buffer in buffers]
-            raise DeviceError(f"{error}. Its largest user is {max(uses)[1]}" if uses else str(error)) from error
-
-    def _numbers(self, *roles: Role) -> list[int]:
-        return [number for number, buffer in enumerate(self.plan.buffers) if buffer.role in roles]
-
-    def _place(self, placement: Placement, role: Role, numbers: Sequence[int] | None = None) -> Sequence[Region]:
-        numbers = self._numbers(role) if numbers is None else numbers
-        with self._blaming(numbers):
-            sizes: dict[Hashable, int] = {(role, n): self.plan.buffers[number].size for n, number in enumerate(numbers)}
-            regions = self._workspace.regions(placement, sizes)
-        self._regions.update(zip(numbers, regions))
-        return regions
-
-    def _create_images(self) -> dict[int, Image]:
-        numbers = self._numbers(Role.IMAGE)
-        with self._blaming(numbers):
-            images = create_images(self.scope, [self.plan.buffers[number].image for number in numbers])
-        if images:
-            with Scope(self.scope.device) as temporary:
-                recording = Recording(temporary)
-                recording.prepare_images(images)
-                recording.finish()
-                recording.run(DEFAULT_TIMEOUT)
-        return dict(zip(numbers, images))
-
-    def _load(self, weights: Weights, builder: PipelineBuilder, progress: Progress | None) -> None:
-        """Build the pipelines while the weights travel, and then pack those, unless an earlier plan has."""
-        plan = self.plan
-        lasting = {binding.buffer for dispatch in plan.dispatches for binding in dispatch.bindings}
-        lasting.intersection_update(self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE))
-        is_packed = all(
-            plan.buffers[number] in weights for number in lasting if plan.buffers[number].role == Role.PACKED
-        )
-        setup = () if is_packed else plan.setup
-        numbers = sorted(lasting) if is_packed else self._numbers(Role.WEIGHT, Role.PACKED, Role.STATE)
-        labels = {choice.shader: item.label for item in (*setup, *plan.dispatches) for choice in item.choices}
-        with Scope(self.scope.device) as temporary:
-            with (
-                builder.building(plan.shaders, plan.pushed_count, labels, progress) as self._pipelines,
-                self._blaming(set(numbers)),
-            ):
-                buffers = [plan.buffers[number] for number in numbers]
-                placed = weights.place(buffers, {plan.buffers[number] for number in lasting}, temporary)
-            self._regions.update({number: placed[plan.buffers[number]] for number in numbers})
-            bound = BoundDispatches(temporary, setup, self._pipelines, self._regions, plan.pushed, self._max_groups)
-            script = Script(temporary, map(Turn, range(len(setup))), partial(bound.record, {}))
-            script.ending.finish()
-            self._fault.clear()
-            try:
-                script.ending.run(DEFAULT_TIMEOUT)
-            except DeviceError as error:
-                raise _naming_the_longest(error, setup or plan.dispatches) from error
-        if message := self._fault.message():
-            raise InputError(message)
-        weights.keep({plan.buffers[number]: self._regions[number] for number in lasting})
-
     def _record_run(self, sizing: _Sizing, destination: Landing | _Destination) -> Script:
-        is_for_host = destination is not _Destination.DEVICE
-        staged = self._staged if is_for_host and sizing.is_staged else {}
-        bound = self._bound_to_host if is_for_host and self._staged and not sizing.is_staged else self._bound
+        loaded, is_for_host = self._loaded, destination is not _Destination.DEVICE
+        staged = loaded.staged if is_for_host and sizing.is_staged else {}
+        bound = loaded.bound_to_host if is_for_host and loaded.staged and not sizing.is_staged else loaded.bound
         script = Script(sizing.recordings.scope, self._turns(sizing.sizes), partial(bound.record, sizing.sizes))
         recording = script.ending
         if staged:
             recording.transfer_barrier()
         for number, buffer in staged.items():
             if size := sizing.outputs[number].nbytes:
-                target = destination.regions[number] if isinstance(destination, Landing) else self._host[buffer]
-                recording.copy(self._regions[buffer].part(0, size), target)
+                target = destination.regions[number] if isinstance(destination, Landing) else loaded.host[buffer]
+                recording.copy(loaded.regions[buffer].part(0, size), target)
         recording.finish()
         sizing.recordings.by_destination[destination] = script
         return script
@@ -346,7 +239,7 @@ class Executable:
         key = shape_key(ports, arrays)
         self.scope.device.settle()
         sizing = self._sizings.get(key) or self._size(key, arrays)
-        for region in self._sizes:
+        for region in self._loaded.sizes:
             region.host[:] = sizing.symbols
         has_device_arrays = False
         for target, array in zip(sizing.inputs, arrays):
@@ -371,7 +264,7 @@ class Executable:
         inputs, outputs = (
             [self.view(port, sizes) for port in ports] for ports in (self.plan.inputs, self.plan.outputs)
         )
-        is_staged = any(outputs[number].nbytes > _LARGEST_DIRECT_OUTPUT for number in self._staged)
+        is_staged = self._loaded.needs_staging(outputs)
         self._sizings[key] = _Sizing(sizes, symbols, inputs, outputs, is_staged, self._recordings[shaping])
         return self._sizings[key]
 

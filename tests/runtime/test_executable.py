@@ -13,7 +13,7 @@ from torch import nn
 
 from support import Traced, exported_bytes
 from vkdelegate.runtime import DeviceError, load
-from vkdelegate.runtime.execution import executable, loans, transfers, weights, workspace
+from vkdelegate.runtime.execution import loaded_plan, loans, transfers, weights, workspace
 from vkdelegate.runtime.execution.timing import time_dispatches, time_whole_plan
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.vulkan import memory
@@ -38,7 +38,7 @@ def discrete_memory(monkeypatch):
     for module in (workspace, weights):
         monkeypatch.setattr(module, "allocate", allocate)
     monkeypatch.setattr(weights, "is_unified", lambda device: False)
-    monkeypatch.setattr(executable, "_LARGEST_DIRECT_OUTPUT", 0)
+    monkeypatch.setattr(loaded_plan, "_LARGEST_DIRECT_OUTPUT", 0)
 
 
 def test_staged_transfers_and_split_submissions(discrete_memory, monkeypatch):
@@ -105,7 +105,7 @@ def test_dropped_outputs_are_used_again(discrete_memory, twice_and_same):
 
 
 def test_a_dynamic_output_is_copied_from_the_device_only_when_it_is_large(discrete_memory, monkeypatch):
-    monkeypatch.setattr(executable, "_LARGEST_DIRECT_OUTPUT", 400)
+    monkeypatch.setattr(loaded_plan, "_LARGEST_DIRECT_OUTPUT", 400)
     length = ({0: torch.export.Dim("length", max=1000)},)
     with load(exported_bytes(lambda x: x * 2, torch.ones(9), dynamic=length)) as program:
         for size in (5, 1000, 100, 101, 5):
