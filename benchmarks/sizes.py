@@ -32,7 +32,7 @@ Size = tuple[int, ...]  # the leading sizes of the input
 
 TEXTS = ((1, 2), (1, 37), (1, 128), (5, 77), (32, 512))
 SIZES = {"minilm": TEXTS, "bert_base": TEXTS, "resnet50": ((1,), (7,), (32,))}  # the last is the dynamic export's bound
-ROUNDS = 2  # of taking turns, of which the better one counts
+ROUNDS = 6  # of taking turns. The best counts, since a host or a GPU is at times slow for a while
 
 
 def name_of(size: Size) -> str:
