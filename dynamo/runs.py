@@ -49,8 +49,7 @@ class Runner:
         self._session.close()
 
     def _give_up(self, error: BaseException) -> None:
-        if not isinstance(error, InputError):  # which comes before the device has work, or after it
-            self._session.device.abandon_work()
+        self._session.device.abandon_work_after(error)
         self._under_way = None
         if isinstance(error, DeviceError):
             self.close()

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,6 @@ from vkdelegate.serialization.target import Target
 
 Array = NDArray[Any]
 
-_Result = TypeVar("_Result")
 Finish = Callable[[], list[Array]]
 Recorder = Callable[[Recording, range | None], None]
 
@@ -96,7 +95,11 @@ class Executable:
 
     def run(self, given: Sequence[Any], on_device: bool = False) -> list[Any]:
         """Outputs on the host may be the device's own memory, which lasts until the next run. `claim` keeps one."""
-        return self._whole(self._start_for_device if on_device else self._start_for_host, given)
+        try:
+            return self._run_for_device(given) if on_device else self._start_for_host(given)()
+        except BaseException as error:
+            self.scope.device.abandon_work_after(error)
+            raise
 
     def start(self, given: Sequence[Any]) -> Finish:
         """The first half of `run`. The caller must call the second, or else have the device abandon the work."""
@@ -104,18 +107,16 @@ class Executable:
 
     def feed(self, given: Sequence[Any], sequel: Callable[[Region], Recording]) -> None:
         """A run whose first output goes only to the recording that `sequel` gives for it."""
-        self._whole(partial(self._start_for_sequel, sequel), given)
+        try:
+            sizing, before = self._write_inputs(given)
+            after = sequel(self.region_of(self.plan.outputs[0]))
+            self._end(self._begin(sizing, _Destination.DEVICE, before, after))
+        except BaseException as error:
+            self.scope.device.abandon_work_after(error)
+            raise
 
     def region_of(self, port: Port) -> Region:
         return self._loaded.regions[port.buffer]
-
-    def _whole(self, start: Callable[[Sequence[Any]], Callable[[], _Result]], given: Sequence[Any]) -> _Result:
-        try:
-            return start(given)()
-        except BaseException as error:
-            if not isinstance(error, InputError):  # which comes before the device has work, or after it
-                self.scope.device.abandon_work()
-            raise
 
     def _start_for_host(self, given: Sequence[Any]) -> Finish:
         sizing, before = self._write_inputs(given)
@@ -130,21 +131,11 @@ class Executable:
 
         return finish
 
-    def _start_for_device(self, given: Sequence[Any]) -> Callable[[], list[Any]]:
+    def _run_for_device(self, given: Sequence[Any]) -> list[DeviceArray]:
         sizing, before = self._write_inputs(given)
         after, arrays = self._courier.fetch(sizing.outputs)
-        script = self._begin(sizing, _Destination.DEVICE, before, after)
-
-        def finish() -> list[DeviceArray]:
-            self._end(script)
-            return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
-
-        return finish
-
-    def _start_for_sequel(self, sequel: Callable[[Region], Recording], given: Sequence[Any]) -> Callable[[], None]:
-        sizing, before = self._write_inputs(given)
-        after = sequel(self.region_of(self.plan.outputs[0]))
-        return partial(self._end, self._begin(sizing, _Destination.DEVICE, before, after))
+        self._end(self._begin(sizing, _Destination.DEVICE, before, after))
+        return list(map(trimmed, arrays, self._measured_outputs(sizing))) if self.plan.measures else arrays
 
     def _begin(
         self,

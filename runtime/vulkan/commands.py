@@ -37,7 +37,7 @@ class Recording:
         self._fences = self._vk.array("VkFence", [self._fence])
         self._buffers: list[Any] = []
         self._submissions: list[Any] = []
-        self._escorted: dict[tuple[Recording | None, Recording | None], list[Any]] = {}
+        self._joined: dict[tuple[Recording | None, Recording | None], list[Any]] = {}
         self._polls = self._device.adapter.kind != "software"
         self._begin()
 
@@ -194,12 +194,12 @@ class Recording:
             )
 
     def _between(self, before: "Recording | None", after: "Recording | None") -> list[Any]:
-        if (before, after) not in self._escorted:
+        if (before, after) not in self._joined:
             groups = [[commands] for commands in self._buffers]
             groups[0][:0] = before._buffers if before else []
             groups[-1] += after._buffers if after else []
-            self._escorted[before, after] = list(map(self._submission, groups))
-        return self._escorted[before, after]
+            self._joined[before, after] = list(map(self._submission, groups))
+        return self._joined[before, after]
 
     def _ends_within(self, timeout: float) -> bool:
         vk, handle, start = self._vk, self._device.handle, time.perf_counter()

@@ -9,7 +9,7 @@ from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter, pick_adapter
 from vkdelegate.runtime.vulkan.api import api, is_forked, refuse_after_fork
-from vkdelegate.serialization.errors import DeviceError
+from vkdelegate.serialization.errors import DeviceError, InputError
 from vkdelegate.serialization.gpu_families import GpuFamily
 
 _log = logging.getLogger("vkdelegate")
@@ -77,6 +77,11 @@ class Device:
             drain = threading.Thread(target=self._drain, daemon=self.is_lost)  # which may never end
             self._drains.append(drain)
             drain.start()
+
+    def abandon_work_after(self, error: BaseException) -> None:
+        """When that error has cut a run short."""
+        if not isinstance(error, InputError):  # which comes before the device has work, or after it
+            self.abandon_work()
 
     def _drain(self) -> None:
         with self.queue_lock:
