@@ -24,7 +24,7 @@ from vkdelegate.compiler.kernels.family import Job
 from vkdelegate.compiler.kernels.selection import Chooser, signature
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.arguments import solve_sizes
-from vkdelegate.runtime.execution.executable import Array, Executable
+from vkdelegate.runtime.execution.executable import Array
 from vkdelegate.runtime.execution.partition import fits
 from vkdelegate.runtime.execution.timing import time_dispatches
 from vkdelegate.runtime.options import Options
@@ -218,7 +218,7 @@ def contests(workload: Workload, target: Target) -> list[Contest]:
 def timings_of(contests: list[Contest]) -> Iterator[Timing]:
     with open_bench(made_up_weight, Options()) as bench:
         for contest in contests:
-            executable = Executable(decode_plans(contest.plan)[0], bench.session.weights, bench.target, Options())
+            executable = bench.load(decode_plans(contest.plan)[0])
             time_dispatches(executable, contest.runs[0].inputs, WARM_UP_SECONDS, contest.runs[0].teams)
             for run in contest.runs:
                 times = dict(zip(run.teams, time_dispatches(executable, run.inputs, SECONDS, run.teams)))

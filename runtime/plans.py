@@ -1,7 +1,8 @@
 """Finds the plans for a graph on a device: in the cache, from the compiler, or stored in the file."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -32,13 +33,22 @@ from vkdelegate.shaders.toolchain import Toolchain
 _log = logging.getLogger("vkdelegate")
 
 
+def _sources_in(folder: os.PathLike[str]) -> Iterator[bytes]:
+    """Every load reads them, and pathlib would take over twice as long."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.is_file():
+            with open(entry, "rb", buffering=0) as file:
+                yield file.read()
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _sources_in(entry)
+
+
 @cache
 def _compiler_fingerprint() -> str:
     """Changes with any file that shapes a plan, so that an upgrade or an edit never meets a stale one."""
     folders = [Path(package.__file__ or "").parent for package in (serialization, shaders)]
     folders.append(folders[0].with_name("compiler"))
-    files = sorted(path for folder in folders for path in folder.rglob("*.*") if path.suffix != ".pyc")
-    return digest(*(path.read_bytes() for path in files))
+    return digest(*(source for folder in folders for source in _sources_in(folder)))
 
 
 def remember_winners(payload: GraphSource, device: str, winners: Winners) -> None:

@@ -1,7 +1,7 @@
 """Runs graphs that are in memory, for the tools that test and time them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from vkdelegate.compiler.kernels.selection import Chooser, best_guess
 from vkdelegate.compiler.planner import Planner
 from vkdelegate.runtime.execution.executable import Array, Executable
 from vkdelegate.runtime.execution.partition import fits
+from vkdelegate.runtime.execution.workspace import Workspace
 from vkdelegate.runtime.options import Options
 from vkdelegate.runtime.session import Session
+from vkdelegate.runtime.vulkan.pipelines import PipelineBuilder
 from vkdelegate.serialization.graph import Graph
+from vkdelegate.serialization.plan import Plan
 from vkdelegate.shaders.discovery import find_toolchain, warn_of_loss
 from vkdelegate.shaders.variants import Variant
 
@@ -37,10 +40,12 @@ class Workbench:
         return Planner(whole_range(graph, self.target), self.target)
 
     def executable(self, planner: Planner, choose: Chooser = best_guess) -> Executable:
-        options = self.session.options
-        return Executable(
-            planner.plan(self.toolchain, options.progress, choose), self.session.weights, self.target, options
-        )
+        return self.load(planner.plan(self.toolchain, self.session.options.progress, choose))
+
+    def load(self, plan: Plan) -> Executable:
+        weights = self.session.weights
+        with closing(PipelineBuilder(weights.scope)) as builder:
+            return Executable(plan, weights, self.target, self.session.options, Workspace(weights.scope), builder)
 
 
 @contextmanager

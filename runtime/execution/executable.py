@@ -1,7 +1,6 @@
 """One plan on one device: recorded once for each size, and replayed for each run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property, partial
@@ -71,15 +70,13 @@ class Executable:
         weights: Weights,
         target: Target,
         options: Options,
-        workspace: Workspace | None = None,
-        builder: PipelineBuilder | None = None,
+        workspace: Workspace,
+        builder: PipelineBuilder,
     ) -> None:
         """`builder` may have begun the plan's pipelines."""
         self.plan, self.scope = plan, weights.scope
         self._timeout, self._state = options.timeout, weights.state
-        workspace = workspace or Workspace(self.scope)
-        with closing(builder or PipelineBuilder(self.scope)) as builder:
-            self._loaded = LoadedPlan(plan, weights, target, workspace, builder, options.progress)
+        self._loaded = LoadedPlan(plan, weights, target, workspace, builder, options.progress)
 
         # A recording depends on the sizes that shape a grid or an output, and not on a mere position.
         shapes = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from vkdelegate.runtime.vulkan.adapter import Adapter
@@ -106,7 +106,8 @@ class PipelineBuilder:
         self._scope, self._temporary, self._lock = scope, Scope(scope.device), threading.Lock()
         self._layouts: dict[tuple[int, str], Layout] = {}
         self._begun: dict[tuple[int, Shader], Future[Pipeline]] = {}
-        self._pool, self._cache = ThreadPoolExecutor(os.cpu_count()), self._create_cache(b"")
+        self._pool = ThreadPoolExecutor(os.cpu_count())
+        self._stored = b""  # the driver's cache from an earlier load
 
     def begin(self, pushed_sizes: int, shader: Shader) -> Future[Pipeline]:
         with self._lock:
@@ -123,9 +124,8 @@ class PipelineBuilder:
         """The list fills when the block ends. `labels` name the users of the shaders, by their numbers, in errors."""
         adapter = self._scope.device.adapter
         key = digest(bytes(adapter.properties.pipelineCacheUUID), adapter.name, *(s.spirv for s in shaders))
-        stored = None if self._begun else read_cache("pipelines", key)
-        if stored:  # which leaves too little work for several threads
-            self._pool, self._cache = ThreadPoolExecutor(1), self._create_cache(stored)
+        if not self._begun and (stored := read_cache("pipelines", key)):
+            self._stored, self._pool = stored, ThreadPoolExecutor(1)  # too little work is left for several threads
         builds, pipelines = [self.begin(pushed_sizes, shader) for shader in shaders], list[Pipeline]()
         yield pipelines
         for number, build in enumerate(builds):
@@ -133,9 +133,9 @@ class PipelineBuilder:
                 pipelines.append(build.result())
             except DeviceError as error:
                 raise DeviceError(f"{error}. It is for {labels.get(number, 'no operator')}") from error
-            if progress and not stored:
+            if progress and not self._stored:
                 progress("Building pipelines", len(pipelines), len(shaders))
-        if not stored:
+        if not self._stored:
             write_cache("pipelines", key, _cache_contents(self._scope, self._cache))
 
     def close(self) -> None:
@@ -148,9 +148,10 @@ class PipelineBuilder:
             self._layouts[pushed_sizes, bindings] = create_layout(self._scope, bindings, push_bytes(pushed_sizes))
         return self._layouts[pushed_sizes, bindings]
 
-    def _create_cache(self, contents: bytes) -> Any:
-        data = self._scope.device.vk.ffi.from_buffer(contents)
-        return self._temporary.create("PipelineCache", initialDataSize=len(contents), pInitialData=data)
+    @cached_property
+    def _cache(self) -> Any:
+        data = self._scope.device.vk.ffi.from_buffer(self._stored)
+        return self._temporary.create("PipelineCache", initialDataSize=len(self._stored), pInitialData=data)
 
 
 def _cache_contents(scope: Scope, cache: Any) -> bytes:
