@@ -17,7 +17,7 @@ from vkdelegate.shaders.variants import Variant, supported_variants
 TEMPLATES: tuple[str, ...] = ("attention_cooperative", "attention_shared")
 
 _QUERIES_AND_OUTPUTS = 1.5  # registers for each output, with the half of a query
-_OTHER_REGISTERS = 56  # of a thread, beside those and the vectors on their way
+_OTHER_REGISTERS = 72  # of a thread, beside those, its scores and the vectors on their way
 _SOFTMAX_REGISTERS = 7  # for each query of a thread: its largest score, sum and scale, and a vector of it
 
 
@@ -68,18 +68,18 @@ def largest_head(attention: Attention) -> int:
 
 
 def _held(tiles: _Tiling, size: int, variant: Variant) -> float:
-    """The registers for a thread's queries and outputs, and for the keys and values on their way."""
-    outputs = tiles.rows * size * variant.get("splits", 1)
+    """The registers for a thread's queries, scores and outputs, and for the keys and values on their way."""
+    outputs, scores = tiles.rows * size * variant.get("splits", 1), 2 * tiles.rows * tiles.columns
     fetched = 4 * tiles.columns * (tiles.key_vectors + tiles.value_vectors)
-    return float(_QUERIES_AND_OUTPUTS * outputs + fetched) / tiles.threads
+    return float(_QUERIES_AND_OUTPUTS * outputs + scores + fetched) / tiles.threads
 
 
 def registers(job: Job, variant: Variant) -> int:
     size = largest_head(job.primitive(Attention))
     tiles = _tiling(size, size, variant, job.target)
     assert tiles
-    scores, queries = 2 * tiles.rows * tiles.columns / tiles.threads, 4 if variant.template == "attention_shared" else 1
-    return math.ceil(_held(tiles, size, variant) + scores) + queries * _SOFTMAX_REGISTERS
+    queries = 4 if variant.template == "attention_shared" else 1
+    return math.ceil(_held(tiles, size, variant)) + queries * _SOFTMAX_REGISTERS
 
 
 def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:

@@ -55,6 +55,8 @@ def terms(problem: AttentionProblem, variant: Variant, target: Target) -> Terms:
         # What a thread waits for, side by side with the other workgroups there.
         "start": rounds,
         "step": rounds * steps,
+        "own_load": rounds * steps * depth,
+        "own_rescaling": rounds * steps * heads,
         "own_score": rounds * steps * depth * heads,
         "own_result": rounds * heads,
     }

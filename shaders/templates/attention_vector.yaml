@@ -4,6 +4,7 @@ axes:
     - {shuffle: false}
   team:  # `depth` keys for each thread are read at once; `grouped` heads share what is read
     - {size: 512, depth: 4, grouped: false}
+    - {size: 256, depth: 4, grouped: false}
     - {size: 128, depth: 4, grouped: false}
     - {size: 256, depth: 4, grouped: true}
     - {size: 64, depth: 2, grouped: true}
