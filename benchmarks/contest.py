@@ -16,7 +16,7 @@ import models
 import numpy as np
 import runners
 import torch
-from measuring import Run, measure, relative_error
+from measuring import Run, measure, move_to_next_core, relative_error
 
 from vkdelegate.runtime import load
 
@@ -91,6 +91,7 @@ class Contest:
             self.runs["compiled graph fp16"] = runners.cuda_graph(self.model, self.example, "fp16", compiles=True)
 
     def time(self) -> None:
+        move_to_next_core()
         for name, run in self.runs.items():
             self.rounds[name].append(measure(run, self.reference, self.options.seconds / ROUNDS))
 
