@@ -34,7 +34,7 @@ _log = logging.getLogger("vkdelegate")
 
 
 def _sources_in(folder: os.PathLike[str]) -> Iterator[bytes]:
-    """Every load reads them, and pathlib would take over twice as long."""
+    """The first load of every process reads them, and pathlib would take over twice as long."""
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.is_file():
             with open(entry, "rb", buffering=0) as file:
